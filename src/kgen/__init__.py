@@ -1,0 +1,34 @@
+"""Declare a GPU kernel; get flat CUDA or HIP that is compiled, validated and timed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from kgen.errors import Error
+
+if TYPE_CHECKING:
+    from kgen.api.kernel import Kernel
+
+__all__ = ["Error", "load", "loads"]
+
+# The functions import what they need when called, so that `kgen --help` and worker processes start quickly.
+
+
+def load(path: str | os.PathLike[str]) -> Mapping[str, Kernel]:
+    """The kernels of a spec, a folder of specs or a file that `kgen import` reads, by name."""
+    from pathlib import Path
+
+    from kgen.api.kernel import kernels_of
+    from kgen.sources import load_paths
+
+    return kernels_of(load_paths([Path(path)]))
+
+
+def loads(text: str) -> Mapping[str, Kernel]:
+    """The kernels of a spec's text, by name."""
+    from kgen.api.kernel import kernels_of
+    from kgen.sources import load_text
+
+    return kernels_of(load_text(text))

@@ -1,0 +1,1 @@
+"""Proves instances right against a float64 reference, and times them."""

@@ -1,0 +1,73 @@
+"""Reference values, with bounds on how far a right kernel may be from them. docs/numerics.md derives the bounds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kgen.tables.functions import Array
+
+Dims = tuple[str, ...]
+EXACT_SUM_LIMIT = 2.0**24  # whole numbers whose magnitudes add up to less sum exactly in f32, in any order
+
+
+@dataclass(frozen=True)
+class Slack:
+    worst: Array  # no element of a right result is further off than this
+    typical: Array  # nor is the norm of its errors larger than the norm of these
+
+    def __add__(self, other: "Slack | None") -> "Slack":
+        return self if other is None else Slack(self.worst + other.worst, self.typical + other.typical)
+
+    def __mul__(self, factor: Array) -> "Slack":
+        return Slack(self.worst * factor, self.typical * factor)
+
+
+@dataclass(frozen=True)
+class Value:
+    exact: Array
+    dims: Dims  # one for each axis; an axis may have length 1, and broadcast
+    slack: Slack | None = None  # None: the kernel must get exactly this
+
+    def aligned(self, dims: Dims) -> "Value":
+        def align(array: Array) -> Array:
+            return align_axes(array, self.dims, dims)
+
+        return Value(align(self.exact), dims, self.slack and Slack(align(self.slack.worst), align(self.slack.typical)))
+
+
+def align_axes(array: Array, dims: Dims, to: Dims) -> Array:
+    """A view with the axes in the order of `to`, and an axis of length 1 for each name that `dims` lacks."""
+    if dims == to or not dims:
+        return array
+    turned = array.transpose([dims.index(dim) for dim in to if dim in dims])
+    return turned[tuple(slice(None) if dim in dims else None for dim in to)]
+
+
+def uniform(bound: Array) -> Slack:
+    return Slack(bound, bound)
+
+
+def add_up(slacks: Sequence[Slack | None]) -> Slack | None:
+    present = [slack for slack in slacks if slack is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def summation_slack(xp: Any, result: Array, magnitudes: Array, terms: int, roundoff: float, truncates: bool) -> Slack:
+    """For a sum in any order. `magnitudes` is the sum of the terms' absolute values.
+
+    Rounding errors grow as the root of the number of terms. Tensor cores truncate, and that grows in proportion.
+    """
+    growth = 4 + 2 * math.sqrt(terms) + (terms / 8 if truncates else 0)
+    worst = magnitudes * (2 * (terms + 2) * roundoff)
+    return Slack(worst, xp.minimum(worst, typical_size(xp, result, magnitudes, terms) * (growth * roundoff)))
+
+
+def typical_size(xp: Any, result: Array, magnitudes: Array, terms: int) -> Array:
+    """About how large a partial sum gets, whether the terms' signs are random or alike."""
+    return magnitudes / math.sqrt(max(terms, 1)) + xp.abs(result)
+
+
+def is_small_whole(xp: Any, value: Value) -> bool:
+    """Whether every element is a whole number that every engine holds exactly."""
+    return value.slack is None and bool(((value.exact == xp.rint(value.exact)) & (xp.abs(value.exact) <= 128)).all())

@@ -1,0 +1,99 @@
+"""Small sizes, derived from an instance's own schedule, that its plan accepts."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from kgen.errors import Error
+from kgen.model.problem import complete
+from kgen.model.program import Program
+from kgen.plan import Plan, Tiling, plan_values
+from kgen.symbolic import Values
+
+_SEARCH = 64  # how far from a wanted extent to look for one that the plan accepts
+_SMALL = 3
+_REDUCED_ELEMENTS = 1 << 19  # in the largest tensor or set of outputs
+
+
+def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
+    """1; just under, at and just over a tile; more steps than stages; more tiles than blocks."""
+    wanted: list[Callable[[Tiling], int]] = [
+        lambda tiling: 1,
+        lambda tiling: -max(1, tiling.tile - 1),
+        lambda tiling: tiling.tile,
+        lambda tiling: tiling.tile + 1,
+        lambda tiling: tiling.many if tiling.summed else -max(1, tiling.tile - 1),
+        lambda tiling: tiling.tile + 1 if tiling.summed else tiling.many,
+    ]
+    edges = [_nearest(program, plan, sizes, [(tiling, extent(tiling)) for tiling in plan.tilings]) for extent in wanted]
+    return list({tuple(edge.items()): edge for edge in edges}.values())
+
+
+def reduced_sizes(program: Program, plan: Plan, sizes: Values) -> Values:
+    """The sizes themselves if they are small; else smaller ones that end in the same part of a tile."""
+    work = math.prod(math.prod(sizes[dim] for dim in tiling.dims) for tiling in plan.tilings)
+    if work <= 16 * _REDUCED_ELEMENTS and all(t.span(sizes) <= _REDUCED_ELEMENTS for t in program.tensors.values()):
+        return sizes
+
+    def shrunk(tiling: Tiling) -> int:
+        extent = math.prod(sizes[dim] for dim in tiling.dims)
+        return min(
+            extent, tiling.tile + (extent % tiling.tile or (tiling.tile if tiling.summed or tiling.tile == 1 else 0))
+        )
+
+    return _nearest(program, plan, sizes, [(tiling, shrunk(tiling)) for tiling in plan.tilings])
+
+
+def _nearest(program: Program, plan: Plan, sizes: Values, wanted: Sequence[tuple[Tiling, int]]) -> Values:
+    """Move one dimension at a time, as near to its goal as the plan allows. A negative goal means "at most"."""
+    current = sizes
+    tiled = {dim for tiling, _ in wanted for dim in tiling.dims}
+    untiled = [(dim, _SMALL) for dim in program.free if dim not in tiled and dim not in program.stride_names]
+    for dim, goal in [*untiled, *((dim, 2) for tiling, _ in wanted for dim in tiling.dims[:-1])]:
+        if current[dim] > goal:
+            current = _move(program, plan, current, dim, goal)
+    for tiling, goal in wanted:
+        if tiling.dims:
+            outer = max(1, math.prod(current[dim] for dim in tiling.dims[:-1]))
+            current = _move(
+                program, plan, current, tiling.dims[-1], -(-goal // outer) if goal > 0 else min(-1, -(-goal // outer))
+            )
+    return current
+
+
+def _move(program: Program, plan: Plan, sizes: Values, dim: str, goal: int) -> Values:
+    derived = program.derived.get(dim)
+    if derived is not None and derived.op != "var":
+        return sizes
+    dim = derived.name if derived else dim
+    for extent in _around(goal):
+        if extent == sizes[dim]:
+            break
+        try:
+            trial = complete(program, _with_strides(program, sizes, {**sizes, dim: extent}))
+        except Error:
+            continue
+        if plan.accepts(plan_values(trial, 4, dict.fromkeys(program.tensors, 0))):
+            return trial
+    return sizes
+
+
+def _around(goal: int) -> Iterator[int]:
+    if goal < 0:
+        yield from range(-goal, max(0, -goal - _SEARCH), -1)
+    yield from range(abs(goal), abs(goal) + _SEARCH)
+
+
+def _with_strides(program: Program, before: Values, sizes: dict[str, int]) -> dict[str, int]:
+    """Refit each named stride to the new extents, with its order and its alignment kept."""
+    for name, extent in program.derived.items():
+        sizes[name] = extent(sizes)
+    refitted: dict[str, int] = {}
+    for tensor in program.tensors.values():
+        reach = 1
+        axes = zip(tensor.axes, tensor.shape, tensor.axis_strides, strict=True)
+        for axis, extent, stride in sorted(axes, key=lambda item: item[2](before)) if not tensor.is_dense else ():
+            if axis.stride in program.stride_names and stride(before):
+                fitted = reach + (stride(before) - reach) % 16
+                sizes[stride.name] = refitted[stride.name] = max(fitted, refitted.get(stride.name, 0))
+            reach += stride(sizes) * max(0, extent(sizes) - 1)
+    return sizes

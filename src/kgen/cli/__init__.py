@@ -1,0 +1,31 @@
+"""The `kgen` command. Each module in `commands` has a `command`, and imports what it needs only when that runs."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from kgen.cli import commands
+from kgen.errors import Error, Failure, Unsupported
+
+
+def application() -> typer.Typer:
+    app = typer.Typer(
+        help="Declare a GPU kernel; get flat CUDA or HIP that is compiled, validated and timed.",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(lambda: None)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.command(module.name.rstrip("_"))(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    return app
+
+
+def main() -> None:
+    try:
+        application()(prog_name="kgen")
+    except Error as error:
+        print(error, file=sys.stderr)
+        sys.exit(1 if isinstance(error, Failure | Unsupported) else 2)

@@ -1,0 +1,29 @@
+import typer
+
+from kgen.cli import options
+
+
+def command(
+    paths: options.Paths,
+    target: options.TargetName = None,
+    device: options.DeviceKind = options.DeviceChoice.AUTO,
+    only: options.Only = None,
+    jobs: options.Jobs = None,
+    out: options.Out = options.DEFAULT_OUT,
+    json_file: options.JsonFile = None,
+    timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
+    no_tuning: options.NoTuning = False,
+) -> None:
+    """Generate, compile, validate and time."""
+    from kgen.build import pipeline, results, runs
+    from kgen.cli import display, settings
+    from kgen.sources import load_paths
+
+    library = runs.only(load_paths(paths), only or ())
+    outcome = pipeline.build(
+        library, settings.resolve(target, device, out, jobs, timeout, not no_tuning), display.track
+    )
+    display.show_results(outcome)
+    if json_file:
+        results.write_json(json_file, outcome)
+    raise typer.Exit(any(problem["status"] in ("failed", "unsupported") for problem in outcome["problems"]))

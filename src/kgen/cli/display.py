@@ -1,0 +1,24 @@
+"""What the terminal shows."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import rich.progress
+from rich.console import Console
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def track(doing: str, items: Iterable[Any], count: int) -> Iterable[Any]:
+    stderr = Console(stderr=True)
+    return rich.progress.track(items, doing, count, console=stderr, transient=True, disable=not stderr.is_terminal)
+
+
+def show_results(results: dict[str, Any]) -> None:
+    problems = results["problems"]
+    for problem in problems:
+        if problem["reason"]:
+            console.print(f"{problem['source']}: {problem['name']}: {problem['status']}: {problem['reason']}")
+    counts = Counter(problem["status"] for problem in problems)
+    console.print(f"{len(problems)} problems: {', '.join(f'{count} {status}' for status, count in counts.items())}")

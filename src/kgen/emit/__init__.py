@@ -1,0 +1,1 @@
+"""Turns decisions into source text: parameters, addresses, expressions, and whole files."""

@@ -1,0 +1,23 @@
+"""Matmul and convolution: tile order + two operand loaders + matrix engine + epilogue + store."""
+
+from kgen.engines.contraction import direct, tiled
+from kgen.engines.contraction.facts import signature
+from kgen.engines.schedule import Shape
+from kgen.errors import Unsupported
+from kgen.model.graph import Reduce
+from kgen.model.program import Program
+from kgen.normal.contraction import Contraction, matmul_form
+from kgen.symbolic import Values
+
+
+def _covers(program: Program) -> bool:
+    return bool(program.products) and not any(isinstance(node, Reduce) for node in program.nodes)
+
+
+def _normalise(program: Program, sizes: Values) -> Contraction:
+    if program.windows:
+        raise Unsupported("no engine computes a convolution")
+    return matmul_form(program, sizes)
+
+
+SHAPE = Shape(_covers, _normalise, signature, (*tiled.ENGINES, direct.ENGINE))

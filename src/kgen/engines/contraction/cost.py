@@ -1,0 +1,51 @@
+"""The cost model: each engine counts what a schedule does, and fitted weights turn the counts into microseconds.
+
+A term whose name ends in `_bound` is a resource that works at the same time as the others, so the slowest of them
+sets the pace. The other terms add up. `tools/fit_cost_model.py` fits the weights to timings from `kgen tune`.
+"""
+
+from collections.abc import Callable, Mapping
+
+from kgen.engines.contraction.facts import Facts
+from kgen.engines.contraction.weights import WEIGHTS
+from kgen.engines.draft import Draft
+from kgen.engines.schedule import Candidate, Knobs
+from kgen.tables.targets import Target
+
+CYCLES_PER_US = 1700
+_REGISTERS_PER_SM = 65536
+_THREADS_PER_SM = 2048
+_BLOCKS_PER_SM = 32
+_RESERVED_SHARED_BYTES = 1024
+
+
+def estimate_us(weights: Mapping[str, float], terms: Mapping[str, float]) -> float:
+    sharpness, added, bounds = weights.get("sharpness", 3.0), 0.0, 0.0
+    for name, count in terms.items():
+        if name.endswith("_bound"):
+            bounds += (weights.get(name, 1.0) * count) ** sharpness
+        else:
+            added += weights.get(name, 1.0) * count
+    return float(added + bounds ** (1 / sharpness))
+
+
+def candidate(engine: str, knobs: Knobs, terms: Mapping[str, float], lower: Callable[[Draft], None]) -> Candidate:
+    return Candidate(knobs, estimate_us(WEIGHTS[engine], terms), lower, terms)
+
+
+def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
+    by_shared = (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+    return max(
+        1, min(_BLOCKS_PER_SM, _THREADS_PER_SM // threads, _REGISTERS_PER_SM // (threads * registers), by_shared)
+    )
+
+
+def combine_terms(facts: Facts, parts: int) -> dict[str, float]:
+    if parts == 1:
+        return {}
+    partial_bytes = parts * facts.batch * facts.m * facts.n * 4
+    return {
+        "combine": 1.5,
+        "combine_parts": parts / 200,
+        "combine_bytes": 2 * partial_bytes / facts.target.bytes_per_us,
+    }

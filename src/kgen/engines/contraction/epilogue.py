@@ -1,0 +1,71 @@
+"""The device functions that turn finished sums into outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kgen.emit.addressing import Indices
+from kgen.emit.expression import vector_code
+from kgen.emit.params import Params
+from kgen.emit.vectors import load_text, run_conditions, store_text
+from kgen.engines.draft import Draft
+from kgen.normal.contraction import Contraction, Epilogue
+from kgen.normal.loops import Access, Group, innermost
+from kgen.tables.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a kernel's sums go: the user's epilogue, or the workspace of a split."""
+
+    epilogue: Epilogue
+    groups: Mapping[str, Group]  # part, batch, m and n
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.epilogue.stores, *self.epilogue.loads.values()]
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """What `contraction/epilogue.j2` spells out."""
+
+    accumulator: DType
+    width: int
+    members: list[str]  # of `Extras`
+    fetch: list[str]
+    finish: list[str]
+    returns: DType | None  # the type of the one result, if the caller stores it
+
+
+def final_destination(form: Contraction) -> Destination:
+    return Destination(form.epilogue, {"part": (), "batch": form.batch, "m": form.m, "n": form.n})
+
+
+def finisher(draft: Draft, params: Params, destination: Destination, width: int, stores: bool = True) -> Finisher:
+    epilogue, indices = destination.epilogue, Indices(params, destination.groups)
+    along = innermost(destination.groups["n"])
+    draft.require(run_conditions(epilogue.stores[0], destination.accesses, along, width))
+    m, n = indices.extent("m"), indices.extent("n")
+    names = {node: f"x{index}" for index, node in enumerate(epilogue.loads)}
+    fetch = []
+    if names:
+        # Past an edge it reads the last elements again: with no test, the compiler merges and hoists the loads.
+        fetch = [
+            f"m = minimum(m, {m} - 1), n = minimum(n, {n} - {width});",
+            *indices.declarations(epilogue.loads.values()),
+        ]
+        fetch += [f"if (!({test})) return {{}};" for test in indices.guards(epilogue.loads.values())]
+        loads = (load_text(draft.assume, indices, names[node], x, along, width) for node, x in epilogue.loads.items())
+        fetch.append(f"return {{{', '.join(loads)}}};")
+    vectors = {epilogue.product: "sum"} | {node: f"extras.{name}" for node, name in names.items()}
+    results = {f"y{index or ''}": node for index, node in enumerate(epilogue.results)}
+    finish = vector_code(results, vectors, width, params)
+    if stores:
+        exists = " && ".join([f"m < {m}", f"n < {n}", *indices.guards(epilogue.stores)])
+        finish = [*indices.declarations(epilogue.stores), f"if (!({exists})) return;", *finish]
+        pairs = zip(results, epilogue.stores, strict=True)
+        finish += [store_text(draft.assume, indices, name, access, along, width, name) for name, access in pairs]
+    else:
+        finish.append("return y;")
+    members = [f"Vec<{node.dtype}, {width}> {name};" for node, name in names.items()]
+    return Finisher(epilogue.product.dtype, width, members, fetch, finish, None if stores else epilogue.stores[0].dtype)

@@ -1,0 +1,119 @@
+"""The numbers of one contraction that every engine's choices and costs start from."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kgen.emit.vectors import widest_run
+from kgen.engines.draft import INDEX_LIMIT, Draft
+from kgen.engines.schedule import Request
+from kgen.model.graph import Apply, Node, walk
+from kgen.normal.contraction import Contraction, Operand
+from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, innermost
+from kgen.plan import Tiling
+from kgen.symbolic import ONE, Int, Values
+from kgen.tables.targets import Target
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an operand lies in memory."""
+
+    k_major: bool  # contiguous along k; otherwise along its rows (m for a, n for b)
+    along: Loop | None
+    width: int  # the elements that one load can take along that loop
+    element_bytes: float
+    total_bytes: float
+
+
+@dataclass(frozen=True)
+class Facts:
+    target: Target
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Layout
+    b: Layout
+    out_width: int  # the elements that one store can take along n
+    out_bytes: float  # all that the epilogue reads and writes
+    epilogue_ops: int  # about how many instructions it takes for each element
+
+    @property
+    def total_bytes(self) -> float:
+        return self.a.total_bytes + self.b.total_bytes + self.out_bytes
+
+
+def facts_of(form: Contraction, request: Request) -> Facts:
+    values, epilogue = request.values, form.epilogue
+    accesses = [*epilogue.stores, *epilogue.loads.values()]
+    batch, m, n, k = (extent_of(group)(values) for group in (form.batch, form.m, form.n, form.k))
+    return Facts(
+        request.target,
+        *(batch, m, n, k),
+        layout_of(form.a, form.m, form.k, request),
+        layout_of(form.b, form.n, form.k, request),
+        widest_run(request.holds, epilogue.stores[0], accesses, innermost(form.n)),
+        _bytes(accesses, values),
+        sum(map(_ops, walk(epilogue.results, stop=lambda node: node is epilogue.product))),
+    )
+
+
+def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layout:
+    main = operand.main
+    k_major = bool(k) and not (main and main.stride(innermost(rows)) == ONE and main.stride(innermost(k)) != ONE)
+    along = innermost(k if k_major else rows)
+    width = widest_run(request.holds, main, operand.loads.values(), along)
+    return Layout(
+        k_major, along, width, main.dtype.bits / 8 if main else 0, _bytes(operand.loads.values(), request.values)
+    )
+
+
+def _bytes(accesses: Iterable[Access], values: Values) -> float:
+    return sum(access.span(values) * access.dtype.bits / 8 for access in accesses)
+
+
+def _ops(node: Node) -> int:
+    return (
+        1 + int(node.function.roundoffs) if isinstance(node, Apply) and node.function.roundoffs > 1 else bool(node.args)
+    )
+
+
+def index_conditions(form: Contraction) -> list[Int]:
+    return [extent_of(group).at_most(INDEX_LIMIT) for group in (form.batch, form.m, form.n, form.k)]
+
+
+def begin(draft: Draft, form: Contraction, engine: str, tile: tuple[int, ...], k_steps: int) -> None:
+    """Record what is the same for every engine. `k_steps` is how many make its loop over k wrap around."""
+    draft.require([*form.conditions, *index_conditions(form)])
+    draft.label = f"{engine}_{form.a.dtype}_{'x'.join(map(str, tile))}"
+    block_m, block_n, block_k = tile
+    draft.tilings += [
+        Tiling(dims_of(form.batch), 1, 2),
+        Tiling(dims_of(form.m), block_m, (2 if form.batch else 4) * block_m + 1),
+        Tiling(dims_of(form.n), block_n, block_n + 1),
+        Tiling(dims_of(form.k), block_k, k_steps * block_k + 1, summed=True),
+    ]
+
+
+def signature(form: Contraction, values: Values) -> str:
+    groups = (form.batch, form.m, form.n, form.k)
+    loops = [(letter, loop) for letter, group in zip("bmnk", groups, strict=True) for loop in group]
+
+    def tensor(access: Access) -> str:
+        strides = sorted(((access.stride(loop)(values), letter) for letter, loop in loops), reverse=True)
+        dense = access.span(values) == math.prod(
+            loop.extent(values) for _, loop in loops if access.stride(loop)(values)
+        )
+        order = "".join(f"{letter}{'' if dense else stride}" for stride, letter in strides if stride)
+        windows = "".join(f"/{guard.position.constant(values)}:{guard.limit(values)}" for guard in access.guards)
+        return f"{access.dtype}[{order}]{windows}"
+
+    def part(roots: Iterable[Node], accesses: Iterable[Access]) -> str:
+        nodes = walk(roots, stop=lambda node: node is form.epilogue.product)
+        return ",".join([*map(tensor, accesses), *(node.function.name for node in nodes if isinstance(node, Apply))])
+
+    extents = "x".join("*".join(str(loop.extent(values)) for loop in group) or "1" for group in groups)
+    operands = [part([x.value], x.loads.values()) + ("" if x.plain else f">{x.dtype}") for x in (form.a, form.b)]
+    epilogue = part(form.epilogue.results, [*form.epilogue.stores, *form.epilogue.loads.values()])
+    return " ".join(["contraction", extents, *operands, epilogue, *sorted(form.math)])

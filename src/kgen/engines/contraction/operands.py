@@ -1,0 +1,77 @@
+"""The device functions that read an operand: any layout, any expression, zeros outside it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kgen.emit.addressing import Indices
+from kgen.emit.expression import converted, vector_code
+from kgen.emit.params import Params
+from kgen.emit.vectors import load_text, run_conditions
+from kgen.engines.contraction.facts import Layout
+from kgen.engines.draft import Draft
+from kgen.normal.contraction import Contraction, Operand
+from kgen.normal.loops import Group
+from kgen.tables.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What `contraction/operand.j2` spells out."""
+
+    name: str  # a or b
+    row: str  # m or n
+    dtype: DType
+    k_major: bool
+    width: int
+    declarations: list[str]
+    exists: str
+    lines: list[str]  # these declare `value`
+    address: str | None  # if it is copied asynchronously
+
+
+def readers(
+    draft: Draft,
+    params: Params,
+    form: Contraction,
+    layouts: tuple[Layout, Layout],
+    widths: tuple[int, int],
+    copy: bool = False,
+) -> list[Reader]:
+    """`copy` asks for cp.async wherever an operand allows it."""
+    sides = (("a", "m", form.a, form.m), ("b", "n", form.b, form.n))
+    return [
+        reader(draft, params, name, operand, {"batch": form.batch, row: rows, "k": form.k}, layout, width, copy)
+        for (name, row, operand, rows), layout, width in zip(sides, layouts, widths, strict=True)
+    ]
+
+
+def can_copy(operand: Operand, width: int) -> bool:
+    return operand.plain is not None and width * operand.dtype.bits >= 32
+
+
+def reader(
+    draft: Draft,
+    params: Params,
+    name: str,
+    operand: Operand,
+    groups: Mapping[str, Group],  # batch, the rows and k
+    layout: Layout,
+    width: int,
+    copy: bool = False,
+) -> Reader:
+    _, row, _ = groups
+    indices, accesses = Indices(params, groups), operand.loads.values()
+    draft.require(run_conditions(operand.main, accesses, layout.along, width))
+    declarations = indices.declarations(accesses)
+    exists = " && ".join([*(f"{index} < {indices.extent(index)}" for index in (row, "k")), *indices.guards(accesses)])
+    common = (name, row, operand.dtype, layout.k_major, width, declarations, exists)
+    if copy and operand.plain and can_copy(operand, width):
+        return Reader(*common, [], indices.address(name, operand.plain))
+    names = {node: f"{name}{index or ''}" for index, node in enumerate(operand.loads)}
+    texts = {n: load_text(draft.assume, indices, names[n], x, layout.along, width) for n, x in operand.loads.items()}
+    if operand.plain:
+        return Reader(*common, vector_code({"value": operand.value}, texts, width, params), None)
+    lines = [f"const Vec<{node.dtype}, {width}> {names[node]} = {text};" for node, text in texts.items()]
+    return Reader(
+        *common, lines + vector_code({"value": converted(operand.value, operand.dtype)}, names, width, params), None
+    )

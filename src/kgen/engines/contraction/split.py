@@ -1,0 +1,108 @@
+"""Deterministic split-k: within a cluster through shared memory, and beyond that through a workspace."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.emit.addressing import Indices
+from kgen.engines.contraction.epilogue import Destination, final_destination, finisher
+from kgen.engines.contraction.facts import Facts
+from kgen.engines.contraction.grid import grid_of, power_of_two
+from kgen.engines.draft import Draft
+from kgen.engines.schedule import Request
+from kgen.normal.contraction import Contraction, Epilogue
+from kgen.normal.loops import Loop, dense_access, extent_of
+from kgen.symbolic import Int, ceil_div, lift, product, round_up
+from kgen.tables.targets import Target
+
+MAX_CLUSTER = 8  # the most that is portable
+_COMBINE_THREADS = 256
+_PARTIAL_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Split:
+    total: int = 1  # how many blocks share one tile's k
+    cluster: int = 1  # how many of them add their sums up among themselves
+
+    @property
+    def parts(self) -> int:
+        """How many partial sums go to the workspace, unless it is just one."""
+        return self.total // self.cluster
+
+    def refusal(self, target: Target) -> str | None:
+        if self.cluster > 1 and not target.has("cluster"):
+            return f"{target.name} has no clusters"
+        if self.cluster > MAX_CLUSTER or self.total % self.cluster:
+            return f"a cluster has at most {MAX_CLUSTER} blocks, and split is a multiple of it"
+        return None
+
+    def steps(self, form: Contraction, block_k: int) -> Int:
+        return ceil_div(extent_of(form.k), block_k * self.total)
+
+
+def splits(request: Request, tiles: int, steps: int, resident: int) -> Iterator[Split]:
+    """The splits worth costing for so many tiles of so many steps, when an SM holds `resident` blocks."""
+    sms = request.target.sm_count
+    largest = MAX_CLUSTER if request.target.has("cluster") else 1
+    if "split" in request.pins or "cluster" in request.pins:
+        for total in request.options("split", request.options("cluster", ())):
+            own = [size for size in (total, 1) if size <= largest]
+            yield from (Split(total, cluster) for cluster in request.options("cluster", dict.fromkeys(own)))
+        return
+    yield Split()
+    yield from (
+        Split(size, size) for size in (2, 4, 8) if size <= min(largest, steps) and tiles * size <= sms * resident
+    )
+    for total in sorted({min(steps, sms * blocks // max(tiles, 1)) for blocks in (1, resident)}):
+        if total > largest:
+            yield Split(-(-steps // -(-steps // total)))
+
+
+def destination(draft: Draft, form: Contraction, parts: int) -> Destination:
+    if parts == 1:
+        return final_destination(form)
+    padded = round_up(extent_of(form.n), _PARTIAL_WIDTH) if form.n else lift(1)
+    extents = {"part": lift(parts), "batch": extent_of(form.batch), "m": extent_of(form.m), "n": padded}
+    groups = {index: (Loop(extent),) if extent != lift(1) else () for index, extent in extents.items()}
+    pointer = draft.scratch(product(extents.values()) * form.accumulator.bytes)
+    access = dense_access(pointer, form.accumulator, [loop for group in groups.values() for loop in group])
+    return Destination(Epilogue(form.epilogue.product, (form.epilogue.product,), {}, (access,)), groups)
+
+
+def store_width(form: Contraction, facts: Facts, parts: int) -> int:
+    return facts.out_width if parts == 1 else _PARTIAL_WIDTH if form.n else 1
+
+
+def staging_pitch(block_n: int) -> int:
+    """Elements in a row of sums in shared memory; the padding spreads a fragment's rows over the banks."""
+    return block_n + 8 if block_n >= 32 else block_n
+
+
+def combine(draft: Draft, form: Contraction, facts: Facts, partials: Destination, parts: int) -> None:
+    """Add the kernel that sums a split's parts, in order, and runs the epilogue."""
+    if parts == 1:
+        return
+    width = min(facts.out_width, _PARTIAL_WIDTH)
+    # Few outputs leave threads free to share the parts of each.
+    spare = facts.target.sm_count * 4 * _COMBINE_THREADS * width // max(1, facts.batch * facts.m * facts.n)
+    slices = max(1, min(32, power_of_two(spare + 1) // 2, power_of_two(parts) // 4))
+    columns = min(_COMBINE_THREADS // slices, power_of_two(-(-facts.n // width)))
+    block_m, block_n = _COMBINE_THREADS // slices // columns, columns * width
+    final, (source,) = final_destination(form), partials.epilogue.stores
+    params = draft.params([source, *final.accesses])
+    grid = grid_of(params, form, block_m, block_n)
+    draft.launch(
+        "combine",
+        "contraction/combine.j2",
+        params,
+        blocks=grid.tiles,
+        threads=_COMBINE_THREADS,
+        shared_bytes=slices * block_m * staging_pitch(block_n) * form.accumulator.bytes,
+        grid=grid,
+        slices=slices,
+        pitch=staging_pitch(block_n),
+        parts=params.count("parts", lift(parts)),
+        extents=[params.count(index, extent_of(group)) for index, group in (("m", form.m), ("n", form.n))],
+        address=Indices(params, partials.groups).address("partials", source),
+        finisher=finisher(draft, params, final, width),
+    )

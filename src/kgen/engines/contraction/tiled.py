@@ -1,0 +1,281 @@
+"""The general engines: tiles go through a ring in shared memory to a matrix instruction, or to FMA.
+
+They take any layout, alignment and operand expression in one launch, on every target.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.emit.expression import convert
+from kgen.engines.contraction import cost
+from kgen.engines.contraction.epilogue import finisher
+from kgen.engines.contraction.facts import Facts, Layout, begin, facts_of
+from kgen.engines.contraction.grid import grid_of, power_of_two
+from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
+from kgen.engines.contraction.operands import can_copy, readers
+from kgen.engines.contraction.split import Split, combine, destination, splits, staging_pitch, store_width
+from kgen.engines.draft import Draft
+from kgen.engines.schedule import Candidate, Engine, Rejection, Request
+from kgen.normal.contraction import Contraction, Operand
+from kgen.tables.dtypes import TF32
+from kgen.tables.matrix import INSTRUCTIONS
+
+Triple = tuple[int, int, int]  # along m, n and k
+_SIDES = (16, 32, 64, 128)
+_MAX_REGISTERS = 255
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One operand's tile in shared memory. It lies as it does in global memory, with padded rows."""
+
+    rows: int
+    k_major: bool
+    pitch: int  # bytes
+    bytes: int
+    width: int  # elements in one load
+    loads: int  # by each thread, for each step
+    copied: bool  # by cp.async; otherwise through registers
+    element_bytes: int
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    multiplier: Multiplier
+    tile: Triple
+    warps: Triple
+    threads: int
+    a: _Stage
+    b: _Stage
+
+    @property
+    def warp_tile(self) -> Triple:
+        m, n, k = (side // count for side, count in zip(self.tile, self.warps, strict=True))
+        return m, n, k
+
+    @property
+    def registers(self) -> int:
+        (m, n, _), lanes = self.warp_tile, self.threads // math.prod(self.warps)
+        sums = m * n // lanes * self.multiplier.form.accumulator.bytes // 4
+        granule_m, granule_n, granule_k = self.multiplier.granule
+        held = (
+            (m + n) * granule_k / lanes if self.multiplier.instruction else (m / granule_m + n / granule_n) * granule_k
+        )
+        in_flight = sum(
+            x.loads * (0.5 if x.copied else max(1.25, x.width * x.element_bytes / 4)) for x in (self.a, self.b)
+        )
+        return int(
+            32 + sums + held * max(1 if self.multiplier.instruction else 4, self.a.element_bytes) / 4 + in_flight
+        )
+
+    def shared_bytes(self, stages: int) -> int:
+        sums = self.warps[2] * self.tile[0] * staging_pitch(self.tile[1]) * self.multiplier.form.accumulator.bytes
+        return max(sums, stages * (self.a.bytes + self.b.bytes))
+
+
+def _stage(facts: Facts, operand: Operand, layout: Layout, rows: int, block_k: int, threads: int) -> _Stage:
+    size = operand.dtype.bytes
+    fast, slow = (block_k, rows) if layout.k_major else (rows, block_k)
+    width = min(layout.width, fast & -fast, max(1, 32 // size))
+    pitch = -(-fast * size // 16) * 16 + (16 if layout.k_major or size < 4 else 32)
+    copied = facts.target.has("cp_async") and can_copy(operand, width)
+    return _Stage(rows, layout.k_major, pitch, slow * pitch, width, -(-fast * slow // (width * threads)), copied, size)
+
+
+def _tiles(facts: Facts, multiplier: Multiplier) -> list[Triple]:
+    granule_m, granule_n, granule_k = multiplier.granule
+    sides_m, sides_n = (
+        sorted({max(granule, min(side, max(16, power_of_two(extent)))) for side in _SIDES})
+        for extent, granule in ((facts.m, granule_m), (facts.n, granule_n))
+    )
+    # Where there are tiles to spare, small ones only read the operands more often.
+    least = min(64 * 64, sides_m[-1] * sides_n[-1], facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)) // 2
+    size, tiles = multiplier.form.a.dtype.bytes, []
+    for m, n in itertools.product(sides_m, sides_n):
+        depths = (64, 128) if m * n > 64 * 64 else (64, 128, 256) if m * n > 32 * 32 else (128, 256, 512)
+        ks = {max(granule_k, min(depth // size, power_of_two(facts.k))) for depth in depths}
+        tiles += [(m, n, k) for k in sorted(ks) if m * n >= least]
+    return tiles
+
+
+def _warp_grids(facts: Facts, multiplier: Multiplier, tile: Triple) -> list[Triple]:
+    """For blocks of up to 8 warps: cut the tile's longer side while that leaves a warp enough, and then cut k."""
+    grids: list[Triple] = []
+    warps, part = [1, 1, 1], list(tile)
+    smallest = 16 * facts.target.lanes
+    while True:
+        if math.prod(warps) * facts.target.lanes >= 64 or not grids:
+            grids.append((warps[0], warps[1], warps[2]))
+        axes = sorted((0, 1), key=lambda axis: -part[axis])
+        axes = [*axes, 2] if part[0] * part[1] > smallest else [2, *axes]
+        axis = next((x for x in axes if part[x] % (2 * multiplier.granule[x]) == 0), None)
+        if axis is None or math.prod(warps) == 8:
+            return grids[-3:] if tile[0] * tile[1] <= 32 * 64 else grids[-2:]
+        warps[axis], part[axis] = warps[axis] * 2, part[axis] // 2
+
+
+def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Iterator[_Geometry | Rejection]:
+    form, granule = multiplier.form, multiplier.granule
+    for tile in request.options("tile", _tiles(facts, multiplier)):
+        for warps in request.options("warps", _warp_grids(facts, multiplier, tile)):
+            knobs, threads = {"tile": tile, "warps": warps}, math.prod(warps) * facts.target.lanes
+            if threads > 1024 or any(
+                side % (count * unit) for side, count, unit in zip(tile, warps, granule, strict=True)
+            ):
+                unit = "x".join(map(str, granule))
+                yield Rejection(
+                    knobs, f"each warp takes a multiple of {unit} of the tile, and a block has at most 1024 threads"
+                )
+                continue
+            a = _stage(facts, form.a, facts.a, tile[0], tile[2], threads)
+            geometry = _Geometry(
+                multiplier, tile, warps, threads, a, _stage(facts, form.b, facts.b, tile[1], tile[2], threads)
+            )
+            if geometry.registers > min(_MAX_REGISTERS - 40, 65536 // threads):
+                yield Rejection(knobs, "a warp's share of the tile does not fit its registers")
+            else:
+                yield geometry
+
+
+def _stage_counts(facts: Facts, geometry: _Geometry, steps: int) -> list[int]:
+    if steps <= 1:
+        return [1]
+    # Loads through registers are only ever one step ahead.
+    wanted = (
+        min(steps + 1, 4 if geometry.tile[0] * geometry.tile[1] <= 64 * 64 else 3)
+        if geometry.a.copied or geometry.b.copied
+        else 2
+    )
+    return [next((x for x in range(wanted, 1, -1) if geometry.shared_bytes(x) <= facts.target.shared_bytes), 1)]
+
+
+def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
+    target = request.target
+    multipliers = [fma_multiplier(form, target)] if engine == "fma" else matrix_multipliers(form, target, engine)
+    if not multipliers:
+        why = (
+            "`math fma` forbids it"
+            if "fma" in form.math
+            else f"{target.name} has no such instruction for {form.a.dtype}"
+        )
+        yield Rejection({}, why)
+    elif (
+        engine == "fma"
+        and not request.pins
+        and form.a.dtype.bits < 32
+        and any(matrix_multipliers(form, target, x) for x in _MATRIX)
+    ):
+        yield Rejection({}, "a matrix instruction takes these types")
+        return
+    facts = facts_of(form, request)
+    for multiplier in multipliers:
+        for geometry in _geometries(facts, multiplier, request):
+            yield from [geometry] if isinstance(geometry, Rejection) else _candidates(engine, facts, geometry, request)
+
+
+def _candidates(engine: str, facts: Facts, geometry: _Geometry, request: Request) -> Iterator[Candidate | Rejection]:
+    target, (block_m, block_n, block_k), registers = facts.target, geometry.tile, geometry.registers
+    tiles, steps = facts.batch * -(-facts.m // block_m) * -(-facts.n // block_n), -(-facts.k // block_k)
+    typical = cost.resident_blocks(target, geometry.threads, geometry.shared_bytes(3), registers)
+    for split in splits(request, tiles, steps, min(typical, 3)):
+        for stages in request.options("stages", _stage_counts(facts, geometry, -(-steps // split.total))):
+            knobs = {
+                "tile": geometry.tile,
+                "warps": geometry.warps,
+                "stages": stages,
+                "split": split.total,
+                "cluster": split.cluster,
+            }
+            shared_bytes = geometry.shared_bytes(stages)
+            if shared_bytes > target.shared_bytes:
+                yield Rejection(
+                    knobs, f"it needs {shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
+                )
+            elif reason := split.refusal(target):
+                yield Rejection(knobs, reason)
+            else:
+                resident = cost.resident_blocks(target, geometry.threads, shared_bytes, registers)
+                terms = _terms(facts, geometry, stages, split, tiles, resident)
+                lower = functools.partial(_lower, engine, facts, geometry, stages, split)
+                yield cost.candidate("fma" if engine == "fma" else "matrix", knobs, terms, lower)
+
+
+def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: int, resident: int) -> dict[str, float]:
+    target, multiplier, operands = facts.target, geometry.multiplier, (geometry.a, geometry.b)
+    (block_m, block_n, block_k), (m, n, k), warps = geometry.tile, geometry.warp_tile, math.prod(geometry.warps)
+    steps, blocks = -(-facts.k // (block_k * split.total)), tiles * split.total
+    per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
+    if op := multiplier.instruction:
+        slow = [1 if x.k_major or x.element_bytes == 2 else 16 // x.element_bytes for x in operands]
+        fragments = (m * slow[0] + n * slow[1]) * k * geometry.a.element_bytes / 512
+        multiplying = m * n * k / (op.m * op.n * op.k) + fragments * (5 if op.a_type == TF32 else 1)
+    else:
+        fragments = (m / multiplier.granule[0] + n / multiplier.granule[1]) * k / 4
+        multiplying = m * n * k / target.lanes + fragments
+    loading = sum(x.loads * (5 if x.copied else 7) for x in operands)
+    pieces = block_m * block_n / geometry.threads / split.cluster
+    ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + geometry.warps[2]) / facts.out_width) + 80
+    ahead = max(1, stages - 1) if all(x.copied for x in operands) else 1
+    read = (
+        (min(block_m, facts.m) * facts.a.element_bytes + min(block_n, facts.n) * facts.b.element_bytes)
+        * facts.k
+        * tiles
+    )
+    per_cycle = per_sm / cost.CYCLES_PER_US
+    return {
+        "launch": 1.6,
+        "cluster": 0.5 * (split.cluster > 1),
+        "cluster_size": split.cluster / 20 * (split.cluster > 1),
+        "first_step": (loading + multiplying) * max(1, warps / 4) / cost.CYCLES_PER_US,
+        "last_step": ending * max(1, warps / 4) / cost.CYCLES_PER_US,
+        "latency_bound": waves * (steps / ahead) * 0.7,
+        "waves_bound": waves * 1.0,
+        "thread_bound": waves * (steps * (loading + multiplying + 30) + ending) * 2 / cost.CYCLES_PER_US,
+        "issue_bound": per_cycle * warps / 4 * (steps * (loading + multiplying + 15) + ending),
+        "multiply_bound": per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle,
+        "shared_bound": per_cycle * warps * (steps * (4 * fragments + 2 * sum(x.loads for x in operands)) + m * n / 8),
+        "cache_bound": read / min(max(blocks, 1), target.sm_count) / 45e3,
+        "memory_bound": facts.total_bytes / target.bytes_per_us,
+        **cost.combine_terms(facts, split.parts),
+    }
+
+
+def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: Split, draft: Draft) -> None:
+    form, instruction = geometry.multiplier.form, geometry.multiplier.instruction
+    block_m, block_n, block_k = geometry.tile
+    begin(draft, form, engine, geometry.tile, min(split.total, 3) * (stages + 1))
+    sums = destination(draft, form, split.parts)
+    params = draft.params([*form.accesses, *sums.accesses])
+    grid = grid_of(params, form, block_m, block_n, split.parts)
+    widths = (geometry.a.width, geometry.b.width)
+    draft.launch(
+        engine,
+        "contraction/tiled.j2",
+        params,
+        blocks=grid.tiles * split.cluster,
+        threads=geometry.threads,
+        shared_bytes=geometry.shared_bytes(stages),
+        cluster=split.cluster,
+        grid=grid,
+        geometry=geometry,
+        stages=stages,
+        slices=geometry.warps[2],
+        pitch=staging_pitch(block_n),
+        op=instruction,
+        mma=instruction and draft.instruction("multiply_add", instruction),
+        readers=readers(draft, params, form, (facts.a, facts.b), widths, copy=facts.target.has("cp_async")),
+        widened=[convert("x", operand.dtype, form.accumulator) for operand in (form.a, form.b)],
+        steps=params.count("steps", split.steps(form, block_k)),
+        finisher=finisher(draft, params, sums, min(store_width(form, facts, split.parts), block_n & -block_n)),
+    )
+    combine(draft, form, facts, sums, split.parts)
+
+
+_MATRIX = tuple(dict.fromkeys(row.engine for row in INSTRUCTIONS))
+ENGINES = tuple(
+    Engine(name, {"tile": 3, "warps": 3, "stages": 1, "split": 1, "cluster": 1}, functools.partial(_propose, name))
+    for name in (*_MATRIX, "fma")
+)

@@ -1,0 +1,83 @@
+"""An instance and its plan while they are being lowered."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kgen.emit.params import Params
+from kgen.emit.templates import render
+from kgen.errors import Unsupported
+from kgen.normal.loops import Access
+from kgen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Instance, Launch, Plan, Pointer, Tiling
+from kgen.symbolic import ONE, ZERO, Int, Values, round_up
+from kgen.tables.matrix import Instruction
+from kgen.tables.targets import Target
+
+# The most that an `int` may count to on the device; the rest of its range is left for the overhang of a last tile.
+INDEX_LIMIT = (1 << 31) - (1 << 20)
+
+
+class Draft:
+    """Decisions look at one problem's values; `assume` and `require` record what they relied on, for all others."""
+
+    def __init__(self, target: Target, values: Values) -> None:
+        self.target, self.values = target, values
+        self.label = ""  # starts the instance's name
+        self.tilings: list[Tiling] = []
+        self._conditions: dict[Int, None] = {}
+        self._workspace_bytes = ZERO
+        self._launches: list[Launch] = []
+        self._texts: list[str] = []
+        self._instructions: dict[Instruction, str] = {}
+
+    def assume(self, conditions: Iterable[Int]) -> bool:
+        """Whether all the conditions hold. If so, the plan accepts only problems for which they do."""
+        conditions = list(conditions)
+        if not all(condition(self.values) for condition in conditions):
+            return False
+        self._conditions |= dict.fromkeys(condition for condition in conditions if condition != ONE)
+        return True
+
+    def require(self, conditions: Iterable[Int]) -> None:
+        for condition in conditions:
+            if not self.assume([condition]):
+                raise Unsupported(f"the schedule needs {condition}")
+
+    def params(self, accesses: Iterable[Access]) -> Params:
+        """The parameters of a kernel with these accesses: offsets have 32 bits unless a buffer needs more."""
+        return Params(wide=not self.assume(access.span.at_most(INDEX_LIMIT) for access in accesses))
+
+    def scratch(self, size_bytes: Int) -> Pointer:
+        pointer = Pointer(WORKSPACE, self._workspace_bytes)
+        self._workspace_bytes += round_up(size_bytes, WORKSPACE_ALIGNMENT)
+        return pointer
+
+    def instruction(self, name: str, instruction: Instruction) -> str:
+        """The name of the wrapper that issues a matrix instruction."""
+        return self._instructions.setdefault(instruction, name + (str(len(self._instructions) or "")))
+
+    def launch(
+        self,
+        name: str,
+        template: str,
+        params: Params,
+        *,
+        blocks: Int,
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        **context: Any,
+    ) -> None:
+        """Add a kernel, rendered from a template that extends `kernel.j2`, to run after those before it."""
+        self.require([blocks.at_most(INDEX_LIMIT)])
+        if any(launch.entry == f"kgen_{name}" for launch in self._launches):
+            name = f"{name}_{len(self._launches)}"
+        launch = Launch(f"kgen_{name}", params.fields, blocks, threads, shared_bytes, cluster)
+        self._launches.append(launch)
+        self._texts.append(render(template, name=name, launch=launch, target=self.target, **context))
+
+    def finish(self, engine: str) -> tuple[Instance, Plan]:
+        wrappers = tuple((name, instruction) for instruction, name in self._instructions.items())
+        instance = Instance(self.label, engine, self.target, "\n".join(self._texts), wrappers)
+        return instance, Plan(
+            tuple(self._launches), self._workspace_bytes, tuple(self._conditions), tuple(self.tilings)
+        )

@@ -1,0 +1,58 @@
+"""Checks `schedule` lines, and expands them into the sets of knobs that they pin."""
+
+import itertools
+import math
+
+from kgen.engines.schedule import KnobKind, Knobs, format_knob
+from kgen.engines.shapes import shapes
+from kgen.errors import Error, suggest
+from kgen.model import syntax
+from kgen.tables.targets import TARGETS, Target
+
+MAX_ALTERNATIVES = 10_000
+MAX_KNOB_VALUE = 1 << 20
+
+
+def pinned(kernel: syntax.Kernel, target: Target) -> list[Knobs]:
+    """One set of pins for each instance that the kernel asks for on this target; an empty one if it asks for none."""
+    lines = [line for line in kernel.schedules if not line.targets or any(map(target.is_called, line.targets))]
+    return [
+        dict(zip((knob.name for knob in line.knobs), values, strict=True))
+        for line in lines
+        for values in itertools.product(*(knob.options for knob in line.knobs))
+    ] or [{}]
+
+
+def check_schedule(line: syntax.Schedule) -> None:
+    known_targets = {name for target in TARGETS.values() for name in (target.name, *target.families)}
+    for name in line.targets:
+        if name not in known_targets:
+            raise Error(f"unknown target {name}", line.at, f"the targets are {', '.join(sorted(known_targets))}")
+    if math.prod(len(knob.options) for knob in line.knobs) > MAX_ALTERNATIVES:
+        raise Error(f"this line asks for more than {MAX_ALTERNATIVES:,} instances", line.at, "list fewer alternatives")
+    engines = [engine for shape in shapes() for engine in shape.engines]
+    kinds: dict[str, list[KnobKind]] = {"engine": [tuple(engine.name for engine in engines)]}
+    for name, kind in (item for engine in engines for item in engine.knobs.items()):
+        kinds.setdefault(name, []).append(kind)
+    for index, knob in enumerate(line.knobs):
+        if knob.name not in kinds:
+            raise Error(f"unknown knob {knob.name}", knob.at, suggest(knob.name, kinds))
+        if any(earlier.name == knob.name for earlier in line.knobs[:index]):
+            raise Error(f"{knob.name} is set twice", knob.at, "separate alternatives with |")
+        for value in knob.options:
+            if not any(fits(value, kind) for kind in kinds[knob.name]):
+                hint = " or ".join(dict.fromkeys(map(describe, kinds[knob.name])))
+                raise Error(f"{knob.name} cannot be {format_knob(value)}", knob.at, f"it takes {hint}")
+
+
+def fits(value: syntax.KnobValue, kind: KnobKind) -> bool:
+    if isinstance(kind, tuple) or isinstance(value, str):
+        return isinstance(kind, tuple) and value in kind
+    sides = value if isinstance(value, tuple) else (value,)
+    return len(sides) == kind and all(1 <= side <= MAX_KNOB_VALUE for side in sides)
+
+
+def describe(kind: KnobKind) -> str:
+    if isinstance(kind, tuple):
+        return f"one of {', '.join(dict.fromkeys(kind))}"
+    return "a positive number" if kind == 1 else f"a shape such as {'x'.join(['64'] * kind)}"

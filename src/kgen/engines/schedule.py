@@ -1,0 +1,69 @@
+"""What every engine shares: knobs, the request that it answers, and its answers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kgen.engines.draft import Draft
+from kgen.model.program import Program
+from kgen.model.syntax import KnobValue
+from kgen.symbolic import Int, Values
+from kgen.tables.targets import Target
+
+Knobs = Mapping[str, KnobValue]
+# What a knob takes: that many positive numbers (1 is a plain number, 3 a shape such as 64x64x32), or one of some words.
+KnobKind = int | tuple[str, ...]
+YES_NO = ("no", "yes")
+
+
+def format_knob(value: KnobValue) -> str:
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def format_knobs(knobs: Knobs) -> str:
+    return ", ".join(f"{name}={format_knob(value)}" for name, value in knobs.items())
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target
+    values: Values  # of every variable that a plan may use
+    pins: Knobs = field(default_factory=dict)  # what a `schedule` line has fixed
+
+    def options(self, knob: str, menu: Iterable[Any]) -> Iterable[Any]:
+        """The values to try: the pinned one, whether the menu has it or not, or else the menu."""
+        return (self.pins[knob],) if knob in self.pins else menu
+
+    def holds(self, conditions: Iterable[Int]) -> bool:
+        return all(condition(self.values) for condition in conditions)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    knobs: Knobs  # all of the engine's, so that pinning them gives this candidate again
+    estimate_us: float
+    lower: Callable[[Draft], None]
+    terms: Mapping[str, float] = field(default_factory=dict)  # what the estimate is made of, for fitting its weights
+
+
+@dataclass(frozen=True)
+class Rejection:
+    knobs: Knobs
+    reason: str
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    knobs: Mapping[str, KnobKind]
+    propose: Callable[[Any, Request], Iterator[Candidate | Rejection]]  # takes its shape's normal form
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A kind of kernel: which programs are of it, their normal form, and the engines that can compute that."""
+
+    covers: Callable[[Program], bool]
+    normalise: Callable[[Program, Values], Any]
+    signature: Callable[[Any, Values], str]  # a normal form at some sizes, on one line, as a tuning table's key
+    engines: tuple[Engine, ...]

@@ -1,0 +1,68 @@
+"""What a user is told when something is wrong."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_SHOWN_COLUMNS = 160
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in a user's file. Lines and columns count from 1."""
+
+    file: str
+    line: int = 1
+    column: int = 1
+    text: str = ""  # the whole line, for showing
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+    def excerpt(self) -> list[str]:
+        """The line, cut to fit a terminal, and a caret under the column."""
+        if not self.text.strip():
+            return []
+        start = max(0, self.column - _SHOWN_COLUMNS // 2) if len(self.text) > _SHOWN_COLUMNS else 0
+        shown = "".join(c if c.isprintable() else " " for c in self.text[start : start + _SHOWN_COLUMNS])
+        return [f"  {shown.rstrip()}", "  " + " " * (self.column - 1 - start) + "^"]
+
+
+NOWHERE = Location("<generated>")
+
+
+class Error(Exception):
+    """Any error that a user can cause."""
+
+    def __init__(self, cause: str, at: Location | None = None, hint: str | None = None) -> None:
+        super().__init__(cause, at, hint)
+        self.cause, self.at, self.hint = cause, at, hint
+
+    def __str__(self) -> str:
+        lines = [f"{self.at}: {self.cause}", *self.at.excerpt()] if self.at else [self.cause]
+        return "\n".join([*lines, f"  hint: {self.hint}"] if self.hint else lines)
+
+
+class Unsupported(Error):
+    """Valid input that kgen cannot build."""
+
+
+class Failure(Error):
+    """A kernel did not compile, did not run to its end, or gave a wrong answer."""
+
+
+def raise_all(errors: Iterable[Error]) -> None:
+    """Raise the errors as one, if there are any, so that one run reports them all."""
+    distinct = {str(error): error for error in errors}
+    if len(distinct) > 1:
+        raise Error("\n".join(distinct))
+    for error in distinct.values():
+        raise error
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A hint for a word that is not one of `known`."""
+    spellings = {name.lower(): name for name in sorted(known)}
+    if close := difflib.get_close_matches(word.lower(), spellings, n=1):
+        return f"did you mean {spellings[close[0]]}?"
+    return f"known: {', '.join(spellings.values())}" if spellings else "none is declared"

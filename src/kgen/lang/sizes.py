@@ -1,0 +1,83 @@
+"""Turns a kernel's `size` lines into problems."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kgen.errors import Error, raise_all
+from kgen.lang.checker import constant
+from kgen.model import syntax
+from kgen.model.problem import Problem, bind, check_setting
+from kgen.model.program import Program
+from kgen.symbolic import product
+
+_DEFAULT_ELEMENTS = 1 << 20  # in the largest tensor
+_DEFAULT_TAPS = 3
+
+
+def problems_of(program: Program) -> list[Problem]:
+    _settings(program, program.kernel.defaults)
+    problems, errors = [], []
+    seen: Counter[str] = Counter()
+    for size in program.kernel.sizes or (_default_size(program),):
+        try:
+            problem = _problem(program, size)
+        except Error as error:
+            errors.append(Error(error.cause, error.at or size.at, error.hint))
+            continue
+        seen[problem.name] += 1
+        problems.append(
+            replace(problem, name=f"{problem.name}#{seen[problem.name]}") if seen[problem.name] > 1 else problem
+        )
+    raise_all(errors)
+    return problems
+
+
+def format_value(value: syntax.Value, separator: str = ", ") -> str:
+    if isinstance(value, tuple):
+        return f"({separator.join(format_value(item, separator) for item in value)})"
+    return str(value)
+
+
+def _problem(program: Program, size: syntax.Size) -> Problem:
+    given = _settings(program, size.settings)
+    if size.repeat < 1:
+        raise Error("repeat must be at least 1", hint="leave it out for 1")
+    # A scalar with no value anywhere is still required of a caller; validation just needs some value.
+    defaulted = {setting.name for setting in program.kernel.defaults}
+    stand_ins = {s.name: 1 for s in program.scalars if s.default is None and s.name not in defaulted}
+    defaults = {setting.name: constant(setting.value) for setting in program.kernel.defaults}
+    sizes, scalars = bind(program, {**stand_ins, **defaults, **given})
+    name = f"{program.name}[{','.join(f'{key}=' + format_value(value, ',') for key, value in given.items())}]"
+    return Problem(name, program, sizes, scalars, size.repeat, size.at)
+
+
+def _settings(program: Program, settings: Sequence[syntax.Setting]) -> dict[str, syntax.Value]:
+    given: dict[str, syntax.Value] = {}
+    for setting in settings:
+        if setting.name in given:
+            raise Error(f"{setting.name} is set twice", setting.at, "keep one")
+        try:
+            check_setting(program, setting.name)
+        except Error as error:
+            raise Error(error.cause, setting.at, error.hint) from None
+        given[setting.name] = constant(setting.value)
+    return given
+
+
+def _default_size(program: Program) -> syntax.Size:
+    """The same power of two for every dimension, such that the largest tensor has about a million elements."""
+    rank = max(1, *(len(tensor.dims) for tensor in program.tensors.values()))
+    extent = 1 << max(1, (_DEFAULT_ELEMENTS.bit_length() - 1) // rank)
+    taps = {window.tap for window in program.windows}
+    given = {setting.name: setting.value for setting in program.kernel.defaults}
+    sizes = {name: _DEFAULT_TAPS if name in taps else extent for name in (*program.free, *program.derived)}
+    sizes |= {name: value for name, value in given.items() if name in sizes and isinstance(value, int)}
+    for tensor in program.tensors.values():
+        for index, axis in reversed(list(enumerate(tensor.axes))):
+            if axis.stride in program.stride_names and axis.stride not in given:
+                sizes[str(axis.stride)] = product(
+                    [*tensor.shape[index + 1 : index + 2], *tensor.axis_strides[index + 1 : index + 2]]
+                )(sizes)
+    settings = tuple(syntax.Setting(name, sizes[name]) for name in program.free if name not in given)
+    return syntax.Size(settings, at=program.kernel.at)

@@ -1,0 +1,1 @@
+"""Kernels as written (`syntax`), as checked (`program`), and with sizes (`problem`)."""

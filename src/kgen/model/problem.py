@@ -1,0 +1,130 @@
+"""A program with sizes and scalar values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kgen.errors import Error, Location, suggest
+from kgen.model.program import Program, Scalar, Tensor, geometry
+from kgen.model.syntax import Value
+from kgen.symbolic import Values
+
+GEOMETRY = ("stride", "pad", "dilation")
+MAX_ELEMENTS = 1 << 48  # keeps every byte offset, and products of a few sizes, inside 64 bits
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    name: str
+    program: Program
+    sizes: Values  # every dimension, stride and geometry variable
+    scalars: Mapping[str, int | float]
+    repeat: int
+    at: Location
+
+
+def bind(program: Program, given: Mapping[str, Value]) -> tuple[dict[str, int], dict[str, int | float]]:
+    """Sizes and scalar values, from what a `size` line or a call gives and the kernel's defaults."""
+    settings = {setting.name: setting.value for setting in program.kernel.defaults} | dict(given)
+    for name in settings:
+        check_setting(program, name)
+    if missing := [name for name in program.free if name not in settings]:
+        raise Error(f"no size is given for {', '.join(missing)}", hint=f"add {missing[0]}=...")
+    sizes = {name: _whole(name, settings[name], 0) for name in program.free}
+    sizes |= _geometry(len(program.windows), settings)
+    sizes = complete(program, sizes)
+    for name in program.derived:
+        if settings.get(name, sizes[name]) != sizes[name]:
+            raise Error(f"{name} follows from the other sizes and is {sizes[name]}", hint=f"leave {name} out")
+    return sizes, {s.name: scalar_value(s, settings.get(s.name, s.default)) for s in program.scalars}
+
+
+def check_setting(program: Program, name: str) -> None:
+    known = [
+        *program.free,
+        *program.derived,
+        *(s.name for s in program.scalars),
+        *(GEOMETRY if program.windows else ()),
+    ]
+    if name not in known:
+        raise Error(f"{program.name} has no size or scalar called {name}", hint=suggest(name, known))
+
+
+def complete(program: Program, free: Values) -> dict[str, int]:
+    """Add the dimensions that follow from the free ones, and check that the sizes make sense together."""
+    sizes = dict(free)
+    for name, extent in program.derived.items():
+        sizes[name] = extent(sizes)
+    for window in program.windows:
+        if sizes[window.tap] < 1 or sizes[window.convolved] < 1:
+            raise Error(
+                f"a filter of {window.tap}={sizes[window.tap]} does not fit "
+                f"the padded {window.image}={sizes[window.image]}",
+                hint="give a larger image, more padding or less dilation",
+            )
+    for tensor in program.tensors.values():
+        if max([tensor.span(sizes), *(sizes[dim] for dim in tensor.dims)]) > MAX_ELEMENTS:
+            raise Error(f"{tensor.name} is too large", hint="the limit is 2^48 elements")
+    for tensor in program.outputs:
+        if not tensor.is_dense and _overlaps_itself(tensor, sizes):
+            raise Error(f"the strides of {tensor.name} put two elements in one place", hint="give larger strides")
+    return sizes
+
+
+def scalar_value(scalar: Scalar, value: Value | None) -> int | float:
+    if value is None:
+        raise Error(f"the scalar {scalar.name} has no value", hint=f"give it a default, or add {scalar.name}=...")
+    dtype = scalar.dtype
+    if not isinstance(value, int | float):
+        raise Error(f"{scalar.name} must be a number, not {value!r}", hint=f"write {scalar.name}=1")
+    finite = isinstance(value, int) or math.isfinite(value)
+    # Rounding brings a float just past the largest one back to it.
+    in_range = dtype.lowest * (1 + dtype.roundoff) <= value <= dtype.largest * (1 + dtype.roundoff)
+    if dtype.is_float and (in_range or not finite):
+        return float(value)
+    if not in_range or value != int(value):
+        raise Error(f"{scalar.name}={value} is not a value of {dtype}", hint="declare it with a wider type")
+    return int(value)
+
+
+def _whole(name: str, value: Value, least: int) -> int:
+    if not isinstance(value, int) or not least <= value <= MAX_ELEMENTS:
+        raise Error(f"{name} cannot be {value!r}", hint=f"give a whole number from {least} to 2^48")
+    return value
+
+
+def _geometry(rank: int, settings: Mapping[str, Value]) -> dict[str, int]:
+    def each_axis(name: str, default: int) -> tuple[Value, ...]:
+        value = settings.get(name, default)
+        if not isinstance(value, tuple):
+            return (value,) * rank
+        if name == "pad" and rank == 1 and len(value) == 2:
+            return (value,)
+        if len(value) != rank:
+            raise Error(f"{name} has {len(value)} values for {rank} spatial axes", hint="give one, or one for each")
+        return value
+
+    sizes = {}
+    for index in range(rank):
+        names, pad = geometry(index), each_axis("pad", 0)[index]
+        sides = pad if isinstance(pad, tuple) else (pad, pad)
+        if len(sides) != 2:
+            raise Error("an axis is padded on two sides", hint="write pad=((before, after), ...)")
+        sizes[names.stride.name] = _whole("stride", each_axis("stride", 1)[index], 1)
+        sizes[names.dilation.name] = _whole("dilation", each_axis("dilation", 1)[index], 1)
+        sizes[names.pad_before.name], sizes[names.pad_after.name] = (_whole("pad", side, 0) for side in sides)
+    return sizes
+
+
+def _overlaps_itself(tensor: Tensor, sizes: Values) -> bool:
+    axes = sorted(
+        (stride(sizes), extent(sizes)) for stride, extent in zip(tensor.axis_strides, tensor.shape, strict=True)
+    )
+    if any(extent == 0 for _, extent in axes):
+        return False
+    reach = 0
+    for stride, extent in axes:
+        if extent > 1 and stride <= reach:
+            return True
+        reach += stride * (extent - 1)
+    return False

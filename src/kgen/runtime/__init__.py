@@ -1,0 +1,1 @@
+"""Carries out plans, on a GPU or on the emulator."""

@@ -1,0 +1,71 @@
+"""Finds users' files, and reads them into programs and problems."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kgen.engines.pins import check_schedule
+from kgen.errors import Error, raise_all
+from kgen.importers.importer import Skipped
+from kgen.lang.checker import check_family
+from kgen.lang.parser import parse
+from kgen.lang.sizes import problems_of
+from kgen.model import syntax
+from kgen.model.problem import Problem
+from kgen.model.program import Program
+
+SPEC_SUFFIXES = (".kgen",)
+
+
+@dataclass(frozen=True)
+class Library:
+    programs: tuple[Program, ...]
+    problems: tuple[Problem, ...]
+    skipped: tuple[Skipped, ...] = ()
+
+
+def spec_files(paths: Sequence[Path]) -> list[Path]:
+    """The files named, and the specs in the folders named, each once and in a fixed order."""
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise Error(f"{path} does not exist", hint="give a folder of specs, a spec, or a file to import")
+        found = sorted(p for p in path.rglob("*") if p.suffix.lower() in SPEC_SUFFIXES) if path.is_dir() else [path]
+        if not found:
+            raise Error(f"{path} holds no spec", hint=f"specs end in {' or '.join(SPEC_SUFFIXES)}")
+        files |= {file.resolve(): file for file in found}
+    return list(files.values())
+
+
+def load_paths(paths: Sequence[Path]) -> Library:
+    """Raises one `Error` that reports what is wrong with all of the files."""
+    kernels, errors = [], []
+    for file in spec_files(paths):
+        try:
+            kernels += parse(file.read_text(encoding="utf-8-sig"), str(file))
+        except Error as error:
+            errors.append(error)
+    return check_kernels(kernels, errors)
+
+
+def load_text(text: str) -> Library:
+    return check_kernels(parse(text, "<text>"))
+
+
+def check_kernels(kernels: Iterable[syntax.Kernel], earlier_errors: Iterable[Error] = ()) -> Library:
+    programs: dict[str, Program] = {}
+    problems, errors = [], list(earlier_errors)
+    for kernel in kernels:
+        try:
+            for program in check_family(kernel):
+                if (first := programs.setdefault(program.name, program)) is not program:
+                    raise Error(
+                        f"two kernels are called {program.name}", kernel.at, f"the other is at {first.kernel.at}"
+                    )
+                for line in program.kernel.schedules:
+                    check_schedule(line)
+                problems += problems_of(program)
+        except Error as error:
+            errors.append(error)
+    raise_all(errors)
+    return Library(tuple(programs.values()), tuple(problems))

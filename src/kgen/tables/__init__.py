@@ -1,0 +1,1 @@
+"""Facts that live once: dtypes, functions, matrix instructions and targets."""

@@ -1,0 +1,84 @@
+"""The element types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    bits: int
+    kind: Literal["float", "signed", "unsigned", "bool"]
+    numpy: str  # its name in NumPy or ml_dtypes
+    mantissa_bits: int = 0  # as stored, without the leading one
+    exponent_bias: int = 0
+    largest_float: float = 0.0
+    saturates: bool = False  # a float that converts overflow to its largest value, not to infinity
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def bytes(self) -> int:
+        """Bytes of the smallest addressable unit that holds an element."""
+        return -(-self.bits // 8)
+
+    @property
+    def largest(self) -> float:
+        if self.is_float:
+            return self.largest_float
+        return 1 if self.kind == "bool" else (1 << (self.bits - (self.kind == "signed"))) - 1
+
+    @property
+    def lowest(self) -> float:
+        return -self.largest if self.is_float else -self.largest - 1 if self.kind == "signed" else 0
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding to this type."""
+        return 2.0 ** -(self.mantissa_bits + 1) if self.is_float else 0.0
+
+    @property
+    def work(self) -> DType:
+        """The type that arithmetic on this one is done in."""
+        if self.bits == 64:
+            return self
+        return F32 if self.is_float else S32
+
+    def holds(self, other: DType) -> bool:
+        """Whether every value of `other` is exactly a value of this type."""
+        if other.is_float and (not self.is_float or self.mantissa_bits < other.mantissa_bits):
+            return False
+        if self.is_float and not other.is_float:
+            return other.largest <= 1 << (self.mantissa_bits + 1)
+        return self.lowest <= other.lowest and other.largest <= self.largest
+
+    def __str__(self) -> str:
+        return self.name
+
+
+F64 = DType("f64", 64, "float", "float64", 52, 1023, 1.7976931348623157e308)
+F32 = DType("f32", 32, "float", "float32", 23, 127, 3.4028234663852886e38)
+F16 = DType("f16", 16, "float", "float16", 10, 15, 65504.0)
+BF16 = DType("bf16", 16, "float", "bfloat16", 7, 127, 3.3895313892515355e38)
+F8E4M3 = DType("f8e4m3", 8, "float", "float8_e4m3fn", 3, 7, 448.0, saturates=True)
+F8E5M2 = DType("f8e5m2", 8, "float", "float8_e5m2", 2, 15, 57344.0, saturates=True)
+S64 = DType("s64", 64, "signed", "int64")
+S32 = DType("s32", 32, "signed", "int32")
+S8 = DType("s8", 8, "signed", "int8")
+U8 = DType("u8", 8, "unsigned", "uint8")
+BOOL = DType("bool", 8, "bool", "bool")
+
+DTYPES = {dtype.name: dtype for dtype in (F64, F32, F16, BF16, F8E4M3, F8E5M2, S64, S32, S8, U8, BOOL)}
+
+# What tensor cores make of f32 under `math tf32`. No tensor has this type.
+TF32 = DType("tf32", 32, "float", "float32", 10, 127, 3.4011621342146535e38)
+
+
+def promote(*dtypes: DType) -> DType:
+    """The type in which values of these types meet."""
+    floats = [dtype.work for dtype in dtypes if dtype.is_float]
+    return max(floats or [dtype.work for dtype in dtypes], key=lambda dtype: dtype.bits)

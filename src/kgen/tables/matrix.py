@@ -1,0 +1,104 @@
+"""The warp-wide matrix instructions and their fragment layouts, which templates and the emulator both read."""
+
+from dataclasses import dataclass
+
+from kgen.tables.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, F64, S8, S32, TF32, U8, DType
+from kgen.tables.targets import Target
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Which elements of a matrix a lane holds. `row` and `column` are C expressions over `lane` and `e`.
+
+    A and B both count k as their column, so a row of B is a column of the result.
+    """
+
+    count: int  # elements in each lane
+    row: str
+    column: str
+    run: int = 1  # this many elements in turn lie side by side in a row
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """D (m by n) += A (m by k) times B (n by k)."""
+
+    engine: str  # what a schedule calls it
+    targets: tuple[str, ...]  # names or families
+    spelling: str  # the PTX instruction or the builtin
+    m: int
+    n: int
+    k: int
+    a_type: DType
+    b_type: DType
+    d_type: DType
+    a: Fragment
+    b: Fragment
+    d: Fragment
+
+
+PTX_TYPES = {F64: "f64", F32: "f32", TF32: "tf32", F16: "f16", BF16: "bf16", F8E4M3: "e4m3", F8E5M2: "e5m2"}
+PTX_TYPES |= {S32: "s32", S8: "s8", U8: "u8"}
+
+
+def _mma_sync(a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("nvidia",)) -> MatrixInstruction:
+    """Every m16n8 shape covers 32 bytes of k, and each register holds 4 of them."""
+    run = 32 // a.bits
+    k = 8 * run
+    types = ".".join(PTX_TYPES[dtype] for dtype in (d, a, b, d))
+    within = f"lane % 4 * {run} + e % {run}"
+    return MatrixInstruction(
+        "mma",
+        targets,
+        f"mma.sync.aligned.m16n8k{k}.row.col.{types}",
+        *(16, 8, k, a, b, d),
+        a=Fragment(4 * run, f"lane / 4 + e / {run} % 2 * 8", f"{within} + e / {2 * run} * {k // 2}", run),
+        b=Fragment(2 * run, "lane / 4", f"{within} + e / {run} * {k // 2}", run),
+        d=Fragment(4, "lane / 4 + e / 2 * 8", "lane % 4 * 2 + e % 2", 2),
+    )
+
+
+_FP8 = (F8E4M3, F8E5M2)
+INSTRUCTIONS = (
+    *(_mma_sync(dtype, dtype, F32) for dtype in (F16, BF16, TF32)),
+    *(_mma_sync(a, b, S32) for a in (S8, U8) for b in (S8, U8)),
+    *(_mma_sync(a, b, F32, ("sm_89", "sm_90a", "sm_100", "sm_120")) for a in _FP8 for b in _FP8),
+)
+
+
+def instructions_for(target: Target, a: DType, b: DType) -> list[MatrixInstruction]:
+    """The target's instructions that multiply exactly these types."""
+    return [
+        row for row in INSTRUCTIONS if (row.a_type, row.b_type) == (a, b) and any(map(target.is_called, row.targets))
+    ]
+
+
+@dataclass(frozen=True)
+class WarpgroupInstruction:
+    """Hopper's wgmma: D (64 by n) += A times B over 32 bytes of k. B is in shared memory, and A may be."""
+
+    n: int
+    a_type: DType
+    b_type: DType
+    d_type: DType
+    a_in_registers: bool = False
+    a_transposed: bool = False  # contiguous along m, not k; 16-bit types only
+    b_transposed: bool = False
+
+    @property
+    def k(self) -> int:
+        return 256 // self.a_type.bits
+
+    @property
+    def spelling(self) -> str:
+        types = ".".join(PTX_TYPES[dtype] for dtype in (self.d_type, self.a_type, self.b_type))
+        return f"wgmma.mma_async.sync.aligned.m64n{self.n}k{self.k}.{types}"
+
+    @property
+    def immediates(self) -> list[int]:
+        """What follows scale-d: the signs of A and B for floats, then the transposition flags for 16-bit types."""
+        flags = [int(self.b_transposed)] if self.a_in_registers else [int(self.a_transposed), int(self.b_transposed)]
+        return ([1, 1] if self.d_type.is_float else []) + (flags if self.a_type.bits == 16 else [])
+
+
+Instruction = MatrixInstruction | WarpgroupInstruction

@@ -1,0 +1,72 @@
+"""A folder of files named by what they were made from. Builds may share it, and may be killed at any moment."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kgen.errors import Error
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    facts: dict[str, Any]
+    cached: bool
+
+
+def cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kgen"
+    return Path(os.environ.get("KGEN_CACHE_DIR") or default).absolute()
+
+
+def digest(parts: Iterable[str | bytes]) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return hasher.hexdigest()[:32]
+
+
+def find(kind: str, key: str) -> Entry | None:
+    """The entry, unless it is absent or damaged."""
+    path = cache_dir() / kind / key
+    try:
+        record = json.loads(path.with_suffix(".json").read_bytes())
+        if record["format"] == FORMAT and record["digest"] == digest([path.read_bytes(), json.dumps(record["facts"])]):
+            return Entry(path, record["facts"], cached=True)
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def store(kind: str, key: str, content: bytes, facts: dict[str, Any]) -> Entry:
+    path = cache_dir() / kind / key
+    record = {"format": FORMAT, "digest": digest([content, json.dumps(facts)]), "facts": facts}
+    try:
+        write_atomically(path, content)
+        write_atomically(path.with_suffix(".json"), json.dumps(record).encode())
+    except OSError as error:
+        hint = "free some space, or set KGEN_CACHE_DIR to another folder"
+        raise Error(f"cannot write to the cache at {cache_dir()}: {error.strerror}", hint=hint) from None
+    return Entry(path, facts, cached=False)
+
+
+def find_or_make(kind: str, key: str, make: Callable[[], tuple[bytes, dict[str, Any]]]) -> Entry:
+    return find(kind, key) or store(kind, key, *make())
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

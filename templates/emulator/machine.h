@@ -1,0 +1,137 @@
+// The emulated chip's state. One cluster runs at a time, on one host thread, with a fibre for each GPU thread.
+//
+// The schedule is the least kind one that hardware could choose: a warp runs as far as it can before the next starts,
+// and an asynchronous result arrives only when it is waited for. Until then its destination is poison.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "emulator.h"
+
+namespace emu {
+
+constexpr int POISON = 0xFF;  // NaN in every float format
+constexpr int MAX_LANES = 64;
+
+struct Thread;
+using Waiters = std::vector<Thread*>;
+
+struct Region {
+  const char* start;
+  int64_t bytes;
+  int64_t writable;
+  const char* name;
+};
+
+// Filled by the host in place of the driver's 128 bytes. Axes are fastest first.
+struct TensorMap {
+  char* base;
+  int64_t strides[5];  // in bytes
+  uint32_t extents[5];
+  uint16_t box[5];
+  int16_t lower[3], upper[3];
+  uint8_t steps[3], rank, element_bytes, swizzle_bytes, rounds_to_tf32, is_im2col;
+};
+
+struct Box {
+  TensorMap map;
+  int shared_at, at[5], tap[3];
+};
+
+struct Mbarrier {
+  int arrivals, pending, phase = 0;
+  int64_t bytes = 0;
+  std::vector<Box> loads;
+  Waiters waiters;
+};
+
+struct NamedBarrier {
+  int arrived = 0, expected = 0;
+  Waiters waiters;
+};
+
+struct Copy {
+  int to, bytes, group;
+  const void* from;  // null: zeros
+};
+
+struct Wgmma {
+  const WarpgroupShape* shape;
+  void* d[32];
+  const unsigned* a_words[32];
+  uint64_t a, b;
+  bool add;
+  int group;
+};
+
+struct Warp {
+  int size = 0, arrived = 0;
+  const char* operation = nullptr;
+  void* operands[MAX_LANES];
+  Waiters waiters;
+  std::deque<Wgmma> wgmmas;
+  int wgmma_groups = 0;
+  bool wgmma_fenced = false;
+};
+
+// Who last wrote 16 bytes of shared memory with an ordinary store, and how many proxy fences it had passed by then.
+struct Writer {
+  const Thread* thread = nullptr;
+  int fences = 0;
+};
+
+struct Block {
+  int index = 0, rank = 0, alive = 0;
+  struct alignas(16) Chunk { char bytes[16]; };
+  std::vector<Chunk> shared;
+  std::vector<Writer> writers;
+  std::vector<Warp> warps;
+  NamedBarrier barriers[16];
+  std::map<int, Mbarrier> mbarriers;
+};
+
+struct Thread {
+  Block* block;
+  Warp* warp;
+  int index, lane, slot;
+  bool done = false, may_touch_global = false;
+  const char* waiting_for = nullptr;
+  int fences = 0, cluster_phase = 0, copy_groups = 0, store_groups = 0;
+  std::vector<Copy> copies;
+  std::vector<std::pair<int, Box>> stores;  // by group
+};
+
+struct Launch {
+  void (*entry)(const void* params);
+  const void* params;
+  const Region* regions;
+  int64_t region_count, blocks, threads, shared_bytes, cluster, lanes;
+  int64_t reversed;  // blocks and warps run last to first, so that a second run tries the other order
+};
+
+extern Launch launch;
+extern std::vector<Block> blocks;  // of the running cluster
+extern Thread* current;
+
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+void sleep_on(Waiters& waiters, const char* what);
+void wake(Waiters& waiters);
+void let_others_run();
+// Every lane of the warp must call this with the same operation. The last to arrive does the work for all.
+void collective(const char* operation, void* operands, void (*work)(Warp& warp));
+Block& peer(int rank);
+
+char* shared_of(Block& block, int at, int bytes, int alignment);
+// What TMA or wgmma reads: it must not have been written without a proxy fence since.
+const char* async_shared(Block& block, int at, int bytes);
+inline int swizzled(int at, int width) { return width ? at ^ (at >> 7 & (width / 16 - 1)) << 4 : at; }
+
+// `count` elements that lie side by side, from the `first`-th on.
+void decode(const Format& format, const void* from, int first, int count, double* to);
+void encode(const Format& format, void* to, int index, double value);
+
+}  // namespace emu

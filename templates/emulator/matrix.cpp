@@ -1,0 +1,144 @@
+// ldmatrix, stmatrix, the warp-wide matrix instructions and wgmma. Each instruction rounds its sums once.
+#include <algorithm>
+
+#include "machine.h"
+
+namespace emu {
+
+namespace {
+
+constexpr int MAX_K = 64, MAX_N = 256;
+
+struct Matrices {
+  unsigned* words;
+  uint16_t* row;
+  bool transposed;
+};
+
+uint16_t& element(Warp& warp, int matrix, int row, int column) { return static_cast<Matrices*>(warp.operands[8 * matrix + row])->row[column]; }
+
+// d[m][n] += a[m][k] * b[k][n]
+void multiply(double* __restrict d, const double* __restrict a, const double* __restrict b, int m, int n, int k) {
+  for (int row = 0; row < m; ++row)
+    for (int step = 0; step < k; ++step) {
+      const double factor = a[row * k + step];
+      for (int column = 0; column < n; ++column) d[row * n + column] += factor * b[step * n + column];
+    }
+}
+
+// Spreads a lane's fragment into a matrix whose element (row, column) is at row * row_step + column * column_step.
+void spread(const Fragment& fragment, const void* registers, int lane, double* matrix, int row_step, int column_step) {
+  double values[64];
+  decode(fragment.format, registers, 0, fragment.count, values);
+  for (int e = 0; e < fragment.count; ++e) matrix[fragment.row(lane, e) * row_step + fragment.column(lane, e) * column_step] = values[e];
+}
+
+// Reads rows `first` to `first + rows` of a wgmma operand through its descriptor, 16 bytes at a time.
+void read_operand(uint64_t descriptor, const Format& format, bool transposed, int first, int rows, double* matrix, int row_step, int k_step) {
+  const int start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
+  const int swizzle = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0, width = swizzle ? swizzle : 16;
+  const int bytes = format.bits / 8, per_chunk = 16 / bytes, k = 32 / bytes;
+  if (transposed && !swizzle) fail("the emulator does not model a transposed wgmma operand with no swizzle");
+  double values[16];
+  for (int row = first; row < first + rows; row += transposed ? per_chunk : 1)
+    for (int step = 0; step < k; step += transposed ? 1 : per_chunk) {
+      const int along = (transposed ? row : step) * bytes, across = transposed ? step : row;
+      const int at = start + across / 8 * stride + across % 8 * width + along / width * leading + along % width;
+      decode(format, async_shared(*current->block, swizzled(at, swizzle), 16), 0, per_chunk, values);
+      for (int i = 0; i < per_chunk; ++i) matrix[(row - first) * row_step + step * k_step + i * (transposed ? row_step : k_step)] = values[i];
+    }
+}
+
+// A warp computes its own 16 of the 64 rows.
+void execute(const Wgmma& op) {
+  static double a[16 * MAX_K], b[MAX_K * MAX_N], d[16 * MAX_N];
+  const WarpgroupShape& shape = *op.shape;
+  const int n = shape.n, k = 256 / shape.a.bits, per_word = k / 8;
+  if (op.a_words[0])
+    for (int lane = 0; lane < 32; ++lane)
+      for (int j = 0; j < 4; ++j)
+        decode(shape.a, op.a_words[lane], j * per_word, per_word, a + (lane / 4 + j % 2 * 8) * k + lane % 4 * per_word + j / 2 * (k / 2));
+  else
+    read_operand(op.a, shape.a, shape.a_transposed, current->index / 32 % 4 * 16, 16, a, k, 1);
+  read_operand(op.b, shape.b, shape.b_transposed, 0, n, b, 1, n);
+  const auto place = [&](int lane, int i) { return d + (lane / 4 + i / 2 % 2 * 8) * n + i / 4 * 8 + lane % 4 * 2 + i % 2; };
+  std::fill(d, d + 16 * n, 0.0);
+  for (int lane = 0; op.add && lane < 32; ++lane)
+    for (int i = 0; i < n / 2; i += 2) decode(shape.d, op.d[lane], i, 2, place(lane, i));
+  multiply(d, a, b, 16, n, k);
+  for (int lane = 0; lane < 32; ++lane)
+    for (int i = 0; i < n / 2; ++i) encode(shape.d, op.d[lane], i, *place(lane, i));
+}
+
+}  // namespace
+
+void load_matrices(unsigned* words, int row, bool transposed) {
+  Matrices mine = {words, static_cast<uint16_t*>(shared(row, 16, 16, false)), transposed};
+  collective("ldmatrix", &mine, [](Warp& warp) {
+    for (int lane = 0; lane < 32; ++lane) {
+      const Matrices& to = *static_cast<Matrices*>(warp.operands[lane]);
+      const int row = lane / 4, column = lane % 4 * 2;
+      for (int i = 0; i < 4; ++i)
+        to.words[i] = to.transposed ? element(warp, i, column, row) | unsigned(element(warp, i, column + 1, row)) << 16
+                                    : element(warp, i, row, column) | unsigned(element(warp, i, row, column + 1)) << 16;
+    }
+  });
+}
+
+void store_matrices(const unsigned* words, int row) {
+  Matrices mine = {const_cast<unsigned*>(words), static_cast<uint16_t*>(shared(row, 16, 16, true)), false};
+  collective("stmatrix", &mine, [](Warp& warp) {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i) std::memcpy(&element(warp, i, lane / 4, lane % 4 * 2), static_cast<Matrices*>(warp.operands[lane])->words + i, 4);
+  });
+}
+
+void mma(const MatrixShape& shape, void* d, const void* a, const void* b) {
+  struct Operands { const MatrixShape* shape; void* d; const void *a, *b; } mine = {&shape, d, a, b};
+  collective("a matrix instruction", &mine, [](Warp& warp) {
+    static double a[32 * MAX_K], b[MAX_K * 32], d[32 * 32];
+    if (warp.size != launch.lanes) fail("a matrix instruction needs a whole warp");
+    const MatrixShape& shape = *static_cast<Operands*>(warp.operands[0])->shape;
+    for (int lane = 0; lane < warp.size; ++lane) {
+      const Operands& from = *static_cast<Operands*>(warp.operands[lane]);
+      spread(shape.a, from.a, lane, a, shape.k, 1);
+      spread(shape.b, from.b, lane, b, 1, shape.n);
+      spread(shape.d, from.d, lane, d, shape.n, 1);
+    }
+    multiply(d, a, b, shape.m, shape.n, shape.k);
+    for (int lane = 0; lane < warp.size; ++lane)
+      for (int e = 0; e < shape.d.count; ++e)
+        encode(shape.d.format, static_cast<Operands*>(warp.operands[lane])->d, e, d[shape.d.row(lane, e) * shape.n + shape.d.column(lane, e)]);
+  });
+}
+
+void wgmma(const WarpgroupShape& shape, void* d, const unsigned* a_words, unsigned long long a, unsigned long long b, bool add) {
+  struct Operands { const WarpgroupShape* shape; void* d; const unsigned* a_words; uint64_t a, b; bool add; } mine = {&shape, d, a_words, a, b, add};
+  collective("wgmma", &mine, [](Warp& warp) {
+    if (!warp.wgmma_fenced) fail("a wgmma has no wgmma.fence before it");
+    const Operands& first = *static_cast<Operands*>(warp.operands[0]);
+    Wgmma op = {first.shape, {}, {}, first.a, first.b, first.add, warp.wgmma_groups};
+    for (int lane = 0; lane < 32; ++lane) {
+      const Operands& from = *static_cast<Operands*>(warp.operands[lane]);
+      if (from.a != op.a || from.b != op.b || from.add != op.add) fail("divergence: the lanes of a warp give wgmma different descriptors");
+      op.d[lane] = from.d, op.a_words[lane] = from.a_words;
+    }
+    warp.wgmmas.push_back(op);
+  });
+}
+
+void wgmma_fence() { collective("wgmma.fence", nullptr, [](Warp& warp) { warp.wgmma_fenced = true; }); }
+
+void wgmma_commit() { collective("wgmma.commit_group", nullptr, [](Warp& warp) { ++warp.wgmma_groups; }); }
+
+void wgmma_wait(int pending) {
+  collective("wgmma.wait_group", &pending, [](Warp& warp) {
+    // Whoever has been told too early that these operands are free now gets to overwrite them.
+    let_others_run();
+    const int finished = warp.wgmma_groups - *static_cast<int*>(warp.operands[0]);
+    for (; !warp.wgmmas.empty() && warp.wgmmas.front().group < finished; warp.wgmmas.pop_front()) execute(warp.wgmmas.front());
+    if (warp.wgmmas.empty()) warp.wgmma_fenced = false;
+  });
+}
+
+}  // namespace emu

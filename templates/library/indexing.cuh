@@ -1,0 +1,30 @@
+// x / d for both under 2^31, given 2^62 / d + 1.
+INLINE int divide(int x, s64 inverse) {
+  return int(u64(u32(x)) * u32(inverse >> 32) + (u64(u32(x)) * u32(inverse) >> 32) >> 30);
+}
+
+template <class T> INLINE Vec<T, 1> single(T x) {
+  Vec<T, 1> y = {};
+  y.set(0, x);
+  return y;
+}
+
+template <int N, class T> INLINE Vec<T, N> repeat(Vec<T, 1> x) {
+  Vec<T, N> y = {};
+  UNROLL for (int i = 0; i < N; ++i) y.set(i, x[0]);
+  return y;
+}
+
+template <int N, class T, class Stride> INLINE Vec<T, N> gather(const T* first, Stride stride) {
+  Vec<T, N> y = {};
+  UNROLL for (int i = 0; i < N; ++i) y.set(i, load<1>(first + i * stride)[0]);
+  return y;
+}
+
+template <int N, class T, class Stride> INLINE void scatter(T* first, Stride stride, Vec<T, N> x) {
+  UNROLL for (int i = 0; i < N; ++i) store(first + i * stride, single(x[i]));
+}
+
+template <class T, int N> INLINE void accumulate(Vec<T, N>& sum, Vec<T, N> x) {
+  UNROLL for (int i = 0; i < N; ++i) sum.words[i] += x[i];
+}

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kgen.runtime import gpu
+from kgen.runtime.emulator import Emulator
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu.is_present():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """The emulator, and then the GPU if there is one."""
+    return Emulator() if request.param == "cpu" else gpu.Gpu()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of source documents beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the source documents are not here")
+    return folder

@@ -1,0 +1,34 @@
+"""Builds and checks specs in this process."""
+
+from pathlib import Path
+
+from kgen.check.edges import edge_sizes
+from kgen.check.validate import validate
+from kgen.engines.pins import pinned
+from kgen.engines.select import choose
+from kgen.sources import load_text
+from kgen.tables.targets import target_named
+from kgen.toolchain.binary import compile_instance
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def choices(text, target="sm_90a"):
+    """Each problem of a spec, with each instance that its schedules ask for."""
+    chip = target_named(target)
+    return [
+        (problem, choose(problem.program, problem.sizes, chip, pins, tuned=False))
+        for problem in load_text(text).problems
+        for pins in pinned(problem.program.kernel, chip)
+    ]
+
+
+def check(device, text, target="sm_90a", edges=True):
+    """Compile a spec for the target, and validate it at its sizes and its instances' edges. Returns the choices."""
+    chosen = choices(text, target)
+    for problem, choice in chosen:
+        compile_instance(choice.instance)
+        extra = edge_sizes(problem.program, choice.plan, problem.sizes) if edges else []
+        for sizes in (problem.sizes, *extra):
+            validate(device, problem.program, choice, sizes, problem.scalars)
+    return [choice for _, choice in chosen]
