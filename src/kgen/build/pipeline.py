@@ -1,5 +1,6 @@
 """`kgen build`: generate, compile, validate, time."""
 
+import functools
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, Literal
 from kgen.build.generate import source_path, write_sources
 from kgen.build.results import InstanceResult, RunResult, listed, summarised
 from kgen.build.runs import Run, runs_of
-from kgen.build.tasks import Check, Verdict, run_check
+from kgen.build.tasks import Check, Fields, Measure, run_check, time_check
 from kgen.build.workers import run_tasks
 from kgen.check.floor import work_of
 from kgen.errors import Error, Failure, Unsupported
@@ -34,8 +35,8 @@ class Settings:
     tuned: bool = True
 
 
-def build(library: Library, settings: Settings, track: Tracker) -> dict[str, Any]:
-    """The content of the results file."""
+def build(library: Library, settings: Settings, track: Tracker, measure: Measure = time_check) -> dict[str, Any]:
+    """The content of the results file. What `measure` returns for a check is added to its runs' fields."""
     problems = track("choosing", library.problems, len(library.problems))
     runs = {problem: runs_of(problem, settings.target, settings.tuned) for problem in problems}
     chosen = [(run, run.choice) for group in runs.values() for run in group if isinstance(run.choice, Choice)]
@@ -43,9 +44,9 @@ def build(library: Library, settings: Settings, track: Tracker) -> dict[str, Any
     write_sources(settings.out, instances.values())
     compiled = run_tasks(compile_instance, instances.values(), settings.jobs, settings.limit_s)
     binaries = {instance.name: _raise_if_fatal(x) for instance, x in track("compiling", compiled, len(instances))}
-    outcomes: dict[Run, Binary | Verdict | Error] = {run: binaries[choice.instance.name] for run, choice in chosen}
+    outcomes: dict[Run, Binary | Fields | Error] = {run: binaries[choice.instance.name] for run, choice in chosen}
     runnable = [(run, choice) for run, choice in chosen if isinstance(outcomes[run], Binary)]
-    outcomes |= _check(runnable, settings, track)
+    outcomes |= _check(runnable, settings, track, measure)
     return {
         "target": settings.target.name,
         "device": settings.device_name,
@@ -72,7 +73,9 @@ def _raise_if_fatal(result: Any) -> Any:
     return result
 
 
-def _check(chosen: list[tuple[Run, Choice]], settings: Settings, track: Tracker) -> dict[Run, Verdict | Error]:
+def _check(
+    chosen: list[tuple[Run, Choice]], settings: Settings, track: Tracker, measure: Measure
+) -> dict[Run, Fields | Error]:
     if settings.device == "none" or not chosen:
         return {}
     if settings.device == "cpu":
@@ -83,19 +86,24 @@ def _check(chosen: list[tuple[Run, Choice]], settings: Settings, track: Tracker)
         problem, edges = run.problem, first[choice.instance.name] is run
         checks[run] = Check(settings.device, problem.program.kernel, choice, problem.sizes, problem.scalars, edges)
     runs = {id(check): run for run, check in checks.items()}
-    done = run_tasks(run_check, checks.values(), settings.jobs if settings.device == "cpu" else 1, settings.limit_s)
+    done = run_tasks(
+        functools.partial(run_check, measure),
+        checks.values(),
+        settings.jobs if settings.device == "cpu" else 1,
+        settings.limit_s,
+    )
     return {runs[id(check)]: _raise_if_fatal(result) for check, result in track("checking", done, len(checks))}
 
 
-def _result(run: Run, outcome: Binary | Verdict | Error | None, settings: Settings) -> RunResult:
+def _result(run: Run, outcome: Binary | Fields | Error | None, settings: Settings) -> RunResult:
     if not isinstance(run.choice, Choice):
         return RunResult("unsupported", reason=str(run.choice))
     problem = run.problem
     floor_us = work_of(problem.program, problem.sizes, settings.target).floor_us
     result = RunResult("compiled", run.choice.instance.name, run.choice.schedule, floor_us=round(floor_us, 3))
     match outcome:
-        case Verdict():
-            return replace(result, status="passed", checked_on=settings.device, **asdict(outcome))
+        case dict():
+            return replace(result, status="passed", checked_on=settings.device, **outcome)
         case Unsupported():
             return replace(result, status="unsupported", reason=str(outcome))
         case Error():

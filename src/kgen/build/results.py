@@ -27,6 +27,7 @@ class RunResult:
     floor_us: float | None = None
     peer: str | None = None
     peer_us: float | None = None
+    peers: Any = None  # every peer that `kgen bench` tried, as JSON
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The work that is done in worker processes. Tasks and their results are plain data."""
 
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kgen.check.edges import edge_sizes, reduced_sizes
 from kgen.check.timing import time_choice
@@ -27,12 +28,15 @@ class Check:
     scalars: Scalars
     edges: bool  # check the instance's edge sizes too; one of its problems is asked to
 
+    @functools.cached_property
+    def program(self) -> Program:
+        (program,) = check_family(self.kernel)
+        return program
 
-@dataclass(frozen=True)
-class Verdict:
-    checked_size: Literal["full", "reduced"]
-    error: float
-    time_us: float | None
+
+Fields = Mapping[str, Any]  # some of a `RunResult`'s
+# Runs in the worker once a check has passed, so it must be a module's function or a `partial` of one.
+Measure = Callable[[Check], Fields]
 
 
 @functools.cache
@@ -40,17 +44,22 @@ def open_device(kind: str) -> Device:
     return Gpu() if kind == "gpu" else Emulator()
 
 
-def run_check(check: Check) -> Verdict:
-    device, choice = open_device(check.device), check.choice
-    (program,) = check_family(check.kernel)
+def time_check(check: Check) -> Fields:
+    device = open_device(check.device)
+    if not isinstance(device, Gpu):
+        return {}
+    return {"time_us": time_choice(device, check.program, check.choice, check.sizes, check.scalars)}
+
+
+def run_check(measure: Measure, check: Check) -> Fields:
+    device, program, choice = open_device(check.device), check.program, check.choice
     sizes = check.sizes if device.kind == "gpu" else reduced_sizes(program, choice.plan, check.sizes)
     edges = edge_sizes(program, choice.plan, check.sizes) if check.edges else []
     try:
         error = max(_validate(device, program, check, each) for each in (*edges, sizes))
-        time_us = time_choice(device, program, choice, sizes, check.scalars) if isinstance(device, Gpu) else None
+        return {"checked_size": "full" if sizes == check.sizes else "reduced", "error": error, **measure(check)}
     except MemoryError:
         raise Unsupported(f"it does not fit in the memory of the {device.name}") from None
-    return Verdict("full" if sizes == check.sizes else "reduced", error, time_us)
 
 
 def _validate(device: Device, program: Program, check: Check, sizes: Values) -> float:

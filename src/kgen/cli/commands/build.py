@@ -1,5 +1,3 @@
-import typer
-
 from kgen.cli import options
 
 
@@ -15,7 +13,7 @@ def command(
     no_tuning: options.NoTuning = False,
 ) -> None:
     """Generate, compile, validate and time."""
-    from kgen.build import pipeline, results, runs
+    from kgen.build import pipeline, runs
     from kgen.cli import display, settings
     from kgen.sources import load_paths
 
@@ -23,7 +21,4 @@ def command(
     outcome = pipeline.build(
         library, settings.resolve(target, device, out, jobs, timeout, not no_tuning), display.track
     )
-    display.show_results(outcome)
-    if json_file:
-        results.write_json(json_file, outcome)
-    raise typer.Exit(any(problem["status"] in ("failed", "unsupported") for problem in outcome["problems"]))
+    display.conclude(outcome, json_file)
