@@ -58,11 +58,46 @@ def _mma_sync(a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("nvidia"
     )
 
 
-_FP8 = (F8E4M3, F8E5M2)
+def _mfma(suffix: str, k: int, a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("cdna",)) -> MatrixInstruction:
+    """Each quarter of a wave holds a quarter of k. The 32x32 shapes multiply no faster, and fit fewer tiles."""
+    operand = Fragment(k // 4, "lane % 16", f"lane / 16 * {k // 4} + e", k // 4)
+    result = Fragment(4, "e * 4 + lane / 16" if d == F64 else "lane / 16 * 4 + e", "lane % 16")
+    spelling = f"__builtin_amdgcn_mfma_{_AMD_TYPES[d]}_16x16x{k}{suffix}"
+    return MatrixInstruction("mfma", targets, spelling, 16, 16, k, a, b, d, operand, operand, result)
+
+
+def _wmma(a: DType, b: DType, d: DType, target: str) -> MatrixInstruction:
+    types = f"{_AMD_TYPES[a]}_{_AMD_TYPES[b]}" if a in _FP8 else _AMD_TYPES[a]
+    spelling = f"__builtin_amdgcn_wmma_{_AMD_TYPES[d]}_16x16x16_{types}_w32"
+    if target == "gfx1100":  # both halves of a wave hold all of A and B
+        operand, result = Fragment(16, "lane % 16", "e", 16), Fragment(8, "e * 2 + lane / 16", "lane % 16")
+    else:
+        # The manual deals 16-bit elements out in fours. A and B are dealt alike, so eights give the same sum.
+        operand, result = (
+            Fragment(8, "lane % 16", "lane / 16 * 8 + e", 8),
+            Fragment(8, "lane / 16 * 8 + e", "lane % 16"),
+        )
+        spelling += "_gfx12"
+    return MatrixInstruction("wmma", (target,), spelling, 16, 16, 16, a, b, d, operand, operand, result)
+
+
+_AMD_TYPES = {F64: "f64", F32: "f32", F16: "f16", BF16: "bf16", S32: "i32", S8: "iu8", U8: "iu8"}
+_AMD_TYPES |= {F8E4M3: "fp8", F8E5M2: "bf8"}
+_FP8, _BYTES, _RDNA = (F8E4M3, F8E5M2), (S8, U8), ("gfx1100", "gfx1201")
 INSTRUCTIONS = (
     *(_mma_sync(dtype, dtype, F32) for dtype in (F16, BF16, TF32)),
-    *(_mma_sync(a, b, S32) for a in (S8, U8) for b in (S8, U8)),
+    *(_mma_sync(a, b, S32) for a in _BYTES for b in _BYTES),
     *(_mma_sync(a, b, F32, ("sm_89", "sm_90a", "sm_100", "sm_120")) for a in _FP8 for b in _FP8),
+    _mfma("f16", 16, F16, F16, F32),
+    _mfma("bf16_1k", 16, BF16, BF16, F32),
+    _mfma("f32", 4, F32, F32, F32),
+    _mfma("f64", 4, F64, F64, F64),
+    _mfma("i8", 16, S8, S8, S32, ("gfx90a",)),
+    _mfma("_i8", 32, S8, S8, S32, ("gfx942", "gfx950")),
+    *(_mfma(f"_{_AMD_TYPES[a]}_{_AMD_TYPES[b]}", 32, a, b, F32, ("gfx950",)) for a in _FP8 for b in _FP8),
+    *(_wmma(dtype, dtype, F32, target) for dtype in (F16, BF16) for target in _RDNA),
+    *(_wmma(a, b, S32, target) for a in _BYTES for b in _BYTES for target in _RDNA),
+    *(_wmma(a, b, F32, "gfx1201") for a in _FP8 for b in _FP8),
 )
 
 

@@ -28,11 +28,24 @@ class Target:
 
 
 _AMPERE = frozenset({"cp_async", "ldmatrix"})
-_HOPPER = _AMPERE | {"fp8_convert", "cluster", "dependent_launch", "tma", "wgmma"}
+_ADA = _AMPERE | {"fp8_convert"}
+_BLACKWELL = _ADA | {"cluster", "dependent_launch"}
+_HOPPER = _BLACKWELL | {"tma", "wgmma"}
+_NVIDIA, _CDNA, _RDNA = ("nvidia",), ("amd", "cdna"), ("amd", "rdna")
 
 _ROWS = (
-    Target("sm_80", "cuda", ("nvidia",), 32, 166912, _AMPERE, 108, 1.8e6, 19e6, 280e6),
-    Target("sm_90a", "cuda", ("nvidia",), 32, 232448, _HOPPER, 132, 3.0e6, 60e6, 800e6),
+    Target("sm_80", "cuda", _NVIDIA, 32, 166912, _AMPERE, 108, 1.8e6, 19e6, 280e6),  # A100
+    Target("sm_86", "cuda", _NVIDIA, 32, 101376, _AMPERE, 84, 0.7e6, 37e6, 150e6),  # A40
+    Target("sm_89", "cuda", _NVIDIA, 32, 101376, _ADA, 142, 0.86e6, 91e6, 362e6),  # L40S
+    Target("sm_90a", "cuda", _NVIDIA, 32, 232448, _HOPPER, 132, 3.0e6, 60e6, 800e6),  # H100
+    Target("sm_100", "cuda", _NVIDIA, 32, 232448, _BLACKWELL, 148, 7.7e6, 75e6, 2250e6),  # B200
+    Target("sm_120", "cuda", _NVIDIA, 32, 101376, _BLACKWELL, 170, 1.8e6, 105e6, 210e6),  # RTX 5090
+    Target("gfx90a", "hip", _CDNA, 64, 65536, frozenset(), 104, 1.6e6, 23e6, 181e6),  # MI210
+    Target("gfx942", "hip", _CDNA, 64, 65536, frozenset(), 304, 5.3e6, 163e6, 1307e6),  # MI300X
+    Target("gfx950", "hip", _CDNA, 64, 163840, frozenset(), 256, 8.0e6, 157e6, 2500e6),  # MI355X
+    # HIP counts RDNA's pairs of compute units, since a block runs on a pair.
+    Target("gfx1100", "hip", _RDNA, 32, 65536, frozenset(), 48, 0.96e6, 61e6, 123e6),  # RX 7900 XTX
+    Target("gfx1201", "hip", _RDNA, 32, 65536, frozenset(), 32, 0.64e6, 49e6, 195e6),  # RX 9070 XT
 )
 TARGETS = {row.name: row for row in _ROWS}
 DEFAULT_TARGET = TARGETS["sm_90a"]
