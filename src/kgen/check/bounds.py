@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.check.masks import any_true
 from kgen.tables.functions import Array
 
 Dims = tuple[str, ...]
@@ -70,4 +71,4 @@ def typical_size(xp: Any, result: Array, magnitudes: Array, terms: int) -> Array
 
 def is_small_whole(xp: Any, value: Value) -> bool:
     """Whether every element is a whole number that every engine holds exactly."""
-    return value.slack is None and bool(((value.exact == xp.rint(value.exact)) & (xp.abs(value.exact) <= 128)).all())
+    return value.slack is None and not any_true(value.exact != xp.rint(xp.clip(value.exact, -128.0, 128.0)))

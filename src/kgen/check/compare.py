@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from kgen.check.bounds import align_axes
 from kgen.check.data import decode
+from kgen.check.masks import first_true
 from kgen.check.reference import Reference, Window, before_conversion
 from kgen.errors import Failure
 from kgen.model.graph import Cast, Load, Node
@@ -38,8 +37,7 @@ def compare(reference: Reference, tensor: Tensor, node: Node, bits: Array) -> fl
         else:
             low = high = round_to(xp, exact, dtype)
         right = ((low <= got) & (got <= high)) | (xp.isnan(got) & xp.isnan(exact))
-        if not right.all():
-            position = first_true(~right)
+        if (position := first_true(~right)) is not None:
             found, wanted, least, most = (
                 float(xp.broadcast_to(x, got.shape)[position]) for x in (got, exact, low, high)
             )
@@ -60,15 +58,10 @@ def compare(reference: Reference, tensor: Tensor, node: Node, bits: Array) -> fl
 
 
 def _compare_bits(xp: Any, tensor: Tensor, bits: Array, expected: Array) -> float:
-    if (wrong := bits != expected).any():
-        position = first_true(wrong)
+    if (position := first_true(bits != expected)) is not None:
         found, wanted = int(bits[position]), int(xp.broadcast_to(expected, bits.shape)[position])
         raise Failure(f"{element_name(tensor, position, {})} has the bits {found:#x}; the reference has {wanted:#x}")
     return 0.0
-
-
-def first_true(mask: Array) -> tuple[int, ...]:
-    return tuple(int(index) for index in np.unravel_index(int(mask.argmax()), mask.shape))
 
 
 def element_name(tensor: Tensor, position: tuple[int, ...], window: Window) -> str:

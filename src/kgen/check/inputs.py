@@ -65,8 +65,8 @@ def _correction(reference: Reference) -> float:
     spatial = {dim for w in program.windows for dim in (w.image, w.tap, w.convolved)}
     side = max(2, round(_PROBE_ELEMENTS ** (1 / max(1, len(node.dims)))))
     values = reference.value(node.args[0], {dim: slice(side) for dim in node.dims if dim not in spatial}).exact
-    sizes = xp.abs(values[xp.isfinite(values)])
-    if not sizes.size or not (reach := 2.6 * float(xp.sqrt((sizes * sizes).mean()))):
+    finite = xp.where(xp.isfinite(values), values, 0.0)
+    if not (reach := 2.6 * math.sqrt(float((finite * finite).sum()) / max(1, finite.size))):
         return 1.0
     if node.dtype.bits == 8 and node.dtype.largest < 1000:
         return min(node.dtype.largest / reach, 64.0)

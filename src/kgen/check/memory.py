@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kgen.check.data import bits_type
+from kgen.check.masks import any_true, first_true
 from kgen.errors import Failure
 from kgen.model.program import Program, Tensor
 from kgen.plan import WORKSPACE, Choice, plan_values
@@ -81,11 +82,11 @@ class Memory:
             else:
                 if slab.buffer.writable:
                     outputs[name] = slab.elements.copy()
-                elif name in tensors and (slab.elements != tensors[name]).any():
+                elif name in tensors and any_true(slab.elements != tensors[name]):
                     raise Failure(f"the input {name} was changed")
                 slab.elements[...] = repeated_byte(background, slab.elements)
-            if (stray := slab.raw != background).any():
-                position = int(stray.argmax()) - (slab.buffer.address - self.device.address(slab.raw))
+            if stray := first_true(slab.raw != background):
+                position = stray[0] - (slab.buffer.address - self.device.address(slab.raw))
                 raise Failure(
                     f"byte {position} of {name} was written, and is not part of it (it has {slab.buffer.bytes})"
                 )

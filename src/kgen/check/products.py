@@ -14,6 +14,7 @@ from kgen.check.bounds import (
     summation_slack,
     typical_size,
 )
+from kgen.check.masks import any_true
 from kgen.model.graph import Product, uncast
 from kgen.model.program import geometry
 from kgen.symbolic import Values
@@ -38,7 +39,7 @@ def product(
     slack = None
     if node.dtype.is_float:
         magnitudes = multiply(xp.abs(a.exact), xp.abs(b.exact))
-        if not (whole and is_small_whole(xp, a) and is_small_whole(xp, b) and (magnitudes < EXACT_SUM_LIMIT).all()):
+        if not (whole and is_small_whole(xp, a) and is_small_whole(xp, b)) or any_true(magnitudes >= EXACT_SUM_LIMIT):
             slack = _rounding_slack(xp, node, exact, magnitudes, sizes, math_modes)
     else:
         exact = round_to(xp, exact, node.dtype, wraps=True)
@@ -47,7 +48,13 @@ def product(
             errors = xp.broadcast_to(operand.slack.worst, operand.exact.shape)
             order = slice(None, None, -1 if flipped else 1)
             worst = multiply(*(errors, xp.abs(other.exact))[order])
-            slack = Slack(worst, xp.minimum(worst, 4 * xp.sqrt(multiply(*(errors**2, other.exact**2)[order])))) + slack
+            slack = (
+                Slack(
+                    worst,
+                    xp.minimum(worst, 4 * xp.sqrt(multiply(*(errors * errors, other.exact * other.exact)[order]))),
+                )
+                + slack
+            )
     return Value(exact, node.dims, slack)
 
 

@@ -21,7 +21,7 @@ from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to
 
 Window = Mapping[str, slice]  # the part of each dimension that is wanted; all of any that it leaves out
-_CHUNK_ELEMENTS = 1 << 27
+_CHUNK_ELEMENTS = 1 << 25  # a few dozen such arrays of float64 are alive at once
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from kgen.check.compare import compare, element_name, first_true
+from kgen.check.compare import compare, element_name
 from kgen.check.inputs import make_inputs
+from kgen.check.masks import first_true
 from kgen.check.memory import POISON, Memory, repeated_byte
 from kgen.check.reference import Reference
 from kgen.errors import Failure
@@ -60,12 +61,11 @@ def _data_kinds(program: Program) -> list[Literal["normal", "whole", "bits"]]:
 
 def _check_repeats(tensor: Tensor, first: Array, second: Array, may_differ: bool) -> None:
     """The two runs started from different poisons, so an element that neither wrote differs too."""
-    if not (differs := first != second).any():
+    if (position := first_true(first != second)) is None:
         return
     unwritten = (first == repeated_byte(POISON, first)) & (second == repeated_byte(_OTHER_POISON, first))
-    if unwritten.any():
-        raise Failure(f"{element_name(tensor, first_true(unwritten), {})} was never written")
+    if (missed := first_true(unwritten)) is not None:
+        raise Failure(f"{element_name(tensor, missed, {})} was never written")
     if not may_differ:
-        position = first_true(differs)
         bits = f"{int(first[position]):#x}, then {int(second[position]):#x}"
         raise Failure(f"{element_name(tensor, position, {})} differs between two runs: its bits were {bits}")
