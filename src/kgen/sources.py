@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.engines.pins import check_schedule
-from kgen.errors import Error, raise_all
-from kgen.importers.importer import Skipped
+from kgen.errors import Error, raise_all, suggest
+from kgen.importers.formats import importer_for
+from kgen.importers.importer import Imported, Skipped, Source
 from kgen.lang.checker import check_family
 from kgen.lang.parser import parse
 from kgen.lang.sizes import problems_of
 from kgen.model import syntax
 from kgen.model.problem import Problem
 from kgen.model.program import Program
+from kgen.reading import MAX_SPEC_BYTES, read_text
+from kgen.tables.dtypes import DTYPES
 
 SPEC_SUFFIXES = (".kgen",)
 
@@ -39,20 +42,36 @@ def spec_files(paths: Sequence[Path]) -> list[Path]:
 
 def load_paths(paths: Sequence[Path]) -> Library:
     """Raises one `Error` that reports what is wrong with all of the files."""
-    kernels, errors = [], []
+    kernels: list[syntax.Kernel] = []
+    skipped: list[Skipped] = []
+    errors = []
     for file in spec_files(paths):
         try:
-            kernels += parse(file.read_text(encoding="utf-8-sig"), str(file))
+            if file.suffix.lower() in SPEC_SUFFIXES:
+                kernels += parse(read_text(file, MAX_SPEC_BYTES), str(file))
+            else:
+                imported = import_file(file)
+                kernels += imported.kernels
+                skipped += imported.skipped
         except Error as error:
             errors.append(error)
-    return check_kernels(kernels, errors)
+    return check_kernels(kernels, skipped, errors)
+
+
+def import_file(path: Path, format_name: str | None = None, dtype: str | None = None) -> Imported:
+    if dtype is not None and dtype not in DTYPES:
+        raise Error(f"unknown type {dtype}", hint=suggest(dtype, DTYPES))
+    source = Source(path, read_text(path), dtype)
+    return importer_for(source, format_name).read(source)
 
 
 def load_text(text: str) -> Library:
     return check_kernels(parse(text, "<text>"))
 
 
-def check_kernels(kernels: Iterable[syntax.Kernel], earlier_errors: Iterable[Error] = ()) -> Library:
+def check_kernels(
+    kernels: Iterable[syntax.Kernel], skipped: Iterable[Skipped] = (), earlier_errors: Iterable[Error] = ()
+) -> Library:
     programs: dict[str, Program] = {}
     problems, errors = [], list(earlier_errors)
     for kernel in kernels:
@@ -68,4 +87,4 @@ def check_kernels(kernels: Iterable[syntax.Kernel], earlier_errors: Iterable[Err
         except Error as error:
             errors.append(error)
     raise_all(errors)
-    return Library(tuple(programs.values()), tuple(problems))
+    return Library(tuple(programs.values()), tuple(problems), tuple(skipped))

@@ -32,6 +32,10 @@ class Imported:
     skipped: tuple[Skipped, ...] = ()
     report: Mapping[str, Any] = field(default_factory=dict)  # what `kgen import --json` adds for this format
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for kernels in self.specs.values() for kernel in kernels]
+
 
 @dataclass(frozen=True)
 class Importer:

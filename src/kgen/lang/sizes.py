@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kgen.errors import Error, raise_all
 from kgen.lang.checker import constant
+from kgen.lang.printer import print_value
 from kgen.model import syntax
 from kgen.model.problem import Problem, bind, check_setting
 from kgen.model.program import Program
@@ -33,12 +34,6 @@ def problems_of(program: Program) -> list[Problem]:
     return problems
 
 
-def format_value(value: syntax.Value, separator: str = ", ") -> str:
-    if isinstance(value, tuple):
-        return f"({separator.join(format_value(item, separator) for item in value)})"
-    return str(value)
-
-
 def _problem(program: Program, size: syntax.Size) -> Problem:
     given = _settings(program, size.settings)
     if size.repeat < 1:
@@ -48,7 +43,7 @@ def _problem(program: Program, size: syntax.Size) -> Problem:
     stand_ins = {s.name: 1 for s in program.scalars if s.default is None and s.name not in defaulted}
     defaults = {setting.name: constant(setting.value) for setting in program.kernel.defaults}
     sizes, scalars = bind(program, {**stand_ins, **defaults, **given})
-    name = f"{program.name}[{','.join(f'{key}=' + format_value(value, ',') for key, value in given.items())}]"
+    name = f"{program.name}[{','.join(f'{key}=' + print_value(value, ',') for key, value in given.items())}]"
     return Problem(name, program, sizes, scalars, size.repeat, size.at)
 
 

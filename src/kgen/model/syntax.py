@@ -87,6 +87,7 @@ class Setting(Located):
 class Size(Located):
     settings: tuple[Setting, ...]
     repeat: int = 1
+    comment: str = field(default="", compare=False)  # an importer's note, printed after the line
 
 
 # A tuple is a shape such as 128x128x64.
