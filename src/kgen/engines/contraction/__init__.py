@@ -3,10 +3,10 @@
 from kgen.engines.contraction import direct, tiled
 from kgen.engines.contraction.facts import signature
 from kgen.engines.schedule import Shape
-from kgen.errors import Unsupported
 from kgen.model.graph import Reduce
 from kgen.model.program import Program
 from kgen.normal.contraction import Contraction, matmul_form
+from kgen.normal.convolution import convolution_form
 from kgen.symbolic import Values
 
 
@@ -15,9 +15,7 @@ def _covers(program: Program) -> bool:
 
 
 def _normalise(program: Program, sizes: Values) -> Contraction:
-    if program.windows:
-        raise Unsupported("no engine computes a convolution")
-    return matmul_form(program, sizes)
+    return convolution_form(program, sizes) if program.windows else matmul_form(program, sizes)
 
 
 SHAPE = Shape(_covers, _normalise, signature, (*tiled.ENGINES, direct.ENGINE))

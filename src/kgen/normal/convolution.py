@@ -1,0 +1,165 @@
+"""A convolution as a contraction: one operand, the image, is read through a sliding window.
+
+Forward, and in backward data with the taps reversed, the result has the pixels and the taps are summed.
+In backward weight the result has the taps and the pixels are summed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+
+from kgen.errors import Unsupported
+from kgen.model.graph import Load, Node, Product, uncast
+from kgen.model.program import Program, Tensor, geometry
+from kgen.normal.contraction import Contraction, Epilogue, Operand, assemble, sole_product
+from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, Loop
+from kgen.normal.windows import MAX_PADDED, Axis, Slide, slide
+from kgen.symbolic import ONE, ZERO, Values
+
+
+@dataclass(frozen=True, eq=False)
+class Sliding:
+    """The loops by role and unmerged, for engines that make use of the window."""
+
+    sums_pixels: bool  # backward weight
+    groups: Group
+    images: Group
+    channels: Group  # the image's own
+    filters: Group  # the channels that the image lacks
+    axes: tuple[Axis, ...]  # slowest first
+    image: Operand  # addressed by position, with no guards
+    other: Operand  # the filter, or in backward weight the gradient
+    epilogue: Epilogue
+
+    @property
+    def pixels(self) -> Group:
+        return tuple(axis.pixel for axis in self.axes)
+
+    @property
+    def taps(self) -> Group:
+        return tuple(axis.tap for axis in self.axes)
+
+    @property
+    def phases(self) -> Group:
+        return tuple(loop for axis in self.axes for loop in axis.phases)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Contraction):
+    sliding: Sliding
+
+
+def convolution_form(program: Program, sizes: Values) -> Contraction:
+    """A `Convolution`, or a plain contraction if no window slides."""
+    product = sole_product(program)
+    (image, other), kept = product.args, program.outputs[0].dims
+    spatial = {dim for window in product.windows for dim in (window.image, window.tap, window.convolved)}
+    if set(kept) & set(product.over):
+        raise Unsupported("an output cannot have a dimension that the convolution sums")
+    backward_data = product.kind == "conv_bwd_data"
+    slides = [slide(window, geometry(i), sizes, backward_data) for i, window in enumerate(product.windows)]
+    if not all(condition(sizes) for one in slides for condition in one.conditions):
+        raise Unsupported(f"a padded image has at most 2^{MAX_PADDED.bit_length() - 1} pixels along an axis")
+    dimensions = Dimensions([*kept, *image.dims, *other.dims], sizes)
+    loads = {
+        node: _access(program.tensors[node.tensor], node.dims, dimensions, slides)
+        for node in program.nodes
+        if isinstance(node, Load)
+    }
+    stores = tuple(_access(tensor, tensor.dims, dimensions, slides) for tensor in program.outputs)
+
+    axes = tuple(one.axis for one in slides)
+    batch, m, n, k = _groups(program, product, dimensions, slides)
+    form = assemble(
+        program,
+        batch=batch,
+        m=m,
+        n=n,
+        k=k,
+        accesses=({node: through_window(access, axes) for node, access in loads.items()}, loads, loads),
+        stores=stores,
+        conditions=(*dimensions.conditions, *(condition for one in slides for condition in one.conditions)),
+    )
+    if all(axis.is_pointwise for axis in axes):
+        return form
+
+    def loops(dims: Iterable[str], in_image: bool, in_other: bool) -> Group:
+        return dimensions.group(
+            x for x in dims if x not in spatial and (x in image.dims, x in other.dims) == (in_image, in_other)
+        )
+
+    def unmerged(part: Mapping[Node, Access]) -> dict[Node, Access]:
+        return {node: access for node, access in loads.items() if node in part}
+
+    sums_pixels = product.kind == "conv_bwd_weight"
+    summed, own = loops((dim for dim in image.dims if dim in product.over), True, True), loops(kept, True, False)
+    a, b = (form.a, form.b) if form.a.value is uncast(image) else (form.b, form.a)
+    sliding = Sliding(
+        sums_pixels,
+        groups=(*loops(kept, False, False), *loops(kept, True, True)),
+        images=summed if sums_pixels else own,
+        channels=own if sums_pixels else summed,
+        filters=loops(kept, False, True),
+        axes=tuple(axis for axis in axes if not (axis.is_pointwise and axis.pixel.extent == ONE)),
+        image=replace(a, loads=unmerged(a.loads)),
+        other=replace(b, loads=unmerged(b.loads)),
+        epilogue=replace(form.epilogue, loads=unmerged(form.epilogue.loads), stores=stores),
+    )
+    return Convolution(**{field.name: getattr(form, field.name) for field in fields(form)}, sliding=sliding)
+
+
+def through_window(access: Access, axes: Sequence[Axis]) -> Access:
+    """An access of the image by pixel and tap. Where a phase lacks a tap both operands are 0, as 0 * NaN is NaN."""
+    offset = _substitute(access.offset, {axis.position: axis.place for axis in axes})
+    guards = [guard for axis in axes for guard in (*axis.guards, *axis.tap_guards)]
+    return replace(access, offset=offset, guards=_without_units(guards))
+
+
+def _access(tensor: Tensor, dims: Sequence[str], dimensions: Dimensions, slides: Sequence[Slide]) -> Access:
+    access = dimensions.access(tensor, dims)
+    known = {name: value for one in slides for name, value in one.known.items()}
+    indices = {dimensions.loops[dim]: x for one in slides for dim, x in one.indices.items() if dim in dimensions.loops}
+    strides = {loop: stride.substitute(known) for loop, stride in access.offset.coefficients.items()}
+    guards = [guard for one in slides for dim in dims for guard in one.guards.get(dim, ())]
+    return replace(access, offset=_substitute(Affine(strides), indices), guards=_without_units(guards))
+
+
+def _substitute(affine: Affine, indices: Mapping[Loop, Affine]) -> Affine:
+    """Write some loops in terms of others. Loops of one step drop out."""
+    coefficients, constant = {}, affine.constant
+    for loop, factor in affine.coefficients.items():
+        index = indices.get(loop, Affine({loop: ONE}))
+        constant += factor * index.constant
+        coefficients |= {inner: factor * x for inner, x in index.coefficients.items() if inner.extent != ONE}
+    return Affine({loop: x for loop, x in coefficients.items() if x != ZERO}, constant)
+
+
+def _without_units(guards: Iterable[Guard]) -> tuple[Guard, ...]:
+    return tuple(replace(guard, position=_substitute(guard.position, {})) for guard in guards)
+
+
+def _groups(program: Program, product: Product, dimensions: Dimensions, slides: Sequence[Slide]) -> list[Group]:
+    """The batch, m, n and k. The image is the operand that has m."""
+    (image, other), kept = product.args, program.outputs[0].dims
+    loops, sliding = dict(dimensions.loops), set()
+    for window, one in zip(product.windows, slides, strict=True):
+        loops |= {window.image: one.axis.pixel, window.convolved: one.axis.pixel, window.tap: one.axis.tap}
+        sliding |= {window.image, window.convolved, window.tap}
+
+    def group(dims: Iterable[str]) -> Group:
+        return tuple(loops[dim] for dim in dims if dim in loops and loops[dim].extent != ONE)
+
+    def side(dim: str) -> tuple[bool, bool]:
+        return dim in image.dims or dim in sliding, dim in other.dims
+
+    summed = [dim for dim in other.dims if dim not in kept]
+    last = slides[-1].axis
+    if product.kind != "conv_bwd_weight" and (image.dims[-1] not in sliding or last.stride == ONE):
+        # Neighbouring loads then follow the image's channels, or else its pixels.
+        summed.sort(key=lambda dim: dim in product.over)
+    batch = group(dim for dim in kept if side(dim) in ((True, True), (False, False)))
+    m, n = (group(dim for dim in kept if side(dim) == own) for own in ((True, False), (False, True)))
+    phases = tuple(loop for one in slides for loop in one.axis.phases)
+    if any(one.axis.tap_guards for one in slides):
+        return [(*phases, *batch), m, n, group(summed)]
+    # All phases read the same pixels of the image, so they are more columns of one product.
+    return [batch, m, (*phases, *n), group(summed)]
