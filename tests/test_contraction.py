@@ -45,3 +45,38 @@ def test_k_is_split_in_clusters_and_through_the_workspace(device, engine, split)
 @pytest.mark.parametrize("types", ["f8e4m3 f8e5m2 f8e4m3", "f64 f64 f64", "bf16 s8 bf16", "s32 s8 s32", "f16 bf16 f32"])
 def test_other_types(device, types):
     check(device, linear("split=1", types))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("types", "math", "depth"),
+    [("bf16 bf16 bf16", "", 64), ("f32 f32 f32", "", 64), ("f32 f32 f32", "tf32", 32), ("u8 s8 s8", "", 128)],
+)
+def test_wgmma_takes_every_layout(device, types, math, depth, layout):
+    check(device, linear(f"engine=wgmma, tile=128x96x{depth}, cluster=2, stages=3", types, layout, math=math))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "tile=128x256x64, pingpong=no, cluster=1",
+        "tile=128x64x64, pingpong=yes, cluster=2, stages=3",
+        "tile=256x48x32, stages=4",
+        "tile=64x16x16, consumers=1, swap=yes",
+        "tile=64x64x64, split=3, stages=2",
+    ],
+)
+def test_wgmma_schedules(device, schedule):
+    check(device, linear(f"engine=wgmma, {schedule}"))
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]])
+@pytest.mark.parametrize(("types", "math"), [("f16 f16 f16", ""), ("f32 f32 f32", ""), ("f8e4m3 f8e5m2 f32", "")])
+def test_wgmma_packs_what_tma_cannot_load(device, types, math, layout):
+    check(device, linear("engine=wgmma, tile=64x32x64, stages=2", types, layout, "b=2, m=67, n=35, k=131", math))
+
+
+def test_fp8_is_multiplied_as_fp8_only_on_request(device):
+    spec = [linear("engine=wgmma, stages=2", "f8e4m3 f8e4m3 f32", math=math) for math in ("", "fp8")]
+    widened, native = (check(device, text)[0].instance.instructions[0][1] for text in spec)
+    assert (widened.a_type.name, native.a_type.name) == ("f16", "f8e4m3")

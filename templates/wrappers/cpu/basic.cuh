@@ -65,3 +65,7 @@ INLINE Vec<u32, 4> {{ name }}(int row) {
   return x;
 }
 {% endfor %}
+
+INLINE f32 math_abs(f32 x) { return __builtin_fabsf(x); }
+
+INLINE u32 shared_address(int offset) { return offset; }

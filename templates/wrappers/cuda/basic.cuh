@@ -67,3 +67,5 @@ INLINE Vec<u32, 4> {{ name }}(int row) {
   return x;
 }
 {% endfor %}
+
+INLINE f32 math_abs(f32 x) { return fabsf(x); }

@@ -1,0 +1,107 @@
+"""How each operand of a wgmma kernel reaches shared memory: by TMA, from where it lies or from a packed copy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from kgen.emit.addressing import Indices
+from kgen.emit.params import Params
+from kgen.engines.contraction.arithmetic import Arithmetic
+from kgen.engines.contraction.facts import Layout, layout_of
+from kgen.engines.contraction.pack import pack, varying
+from kgen.engines.contraction.tma import Slot, map_conditions, tensor_map
+from kgen.engines.draft import Draft
+from kgen.engines.schedule import Request
+from kgen.normal.contraction import Contraction, Operand
+from kgen.normal.loops import Group, extent_of
+from kgen.tables.dtypes import F32, TF32, DType
+
+
+@dataclass(frozen=True)
+class FeedCode:
+    """The body of `load_<name>(p, to, barrier, tile, k, rank)`, which fills a slot with the tile that starts at k."""
+
+    map: str
+    lines: list[str]
+
+
+class Feed(Protocol):
+    @property
+    def k_major(self) -> bool:
+        """How the tile lies in shared memory."""
+
+    @property
+    def pack_bytes(self) -> float:
+        """What a pre-pass reads and writes; 0 if there is none."""
+
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> FeedCode:
+        """Add any pre-pass to the draft, and the tensor map to the parameters."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """A way to feed a contraction. Its form may group the loops differently from the normal one."""
+
+    form: Contraction
+    a: Feed
+    b: Feed
+
+
+@dataclass(frozen=True)
+class MatrixFeed:
+    operand: Operand
+    batch: Group
+    rows: Group
+    k: Group
+    layout: Layout
+    k_major: bool
+    pack_bytes: float
+
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> FeedCode:
+        batch = varying(self.batch, self.operand)
+        if self.pack_bytes:
+            access, axes = pack(draft, slot, self.operand, (batch, self.rows, self.k), self.layout)
+        else:
+            (access,) = self.operand.loads.values()
+            axes = [*((self.k, self.rows) if self.k_major else (self.rows, self.k)), *((loop,) for loop in batch)]
+        draft.require(map_conditions(access, axes))
+        box = (slot.line_elements, slot.lines // slot.cluster)
+        name = params.tensor_map(slot.name, tensor_map(access, axes, box, slot.line_bytes, slot.dtype))
+        indices = Indices(params, {"batch": self.batch})
+        lines = ["const int batch = tile.batch;", *indices.split("batch")] if batch else []
+        outer = [indices.name(loop) for loop in batch]
+        if self.pack_bytes and batch:
+            # The copy has one batch axis.
+            strides = (params.count("copy_batch", extent_of(batch[i + 1 :])) for i in range(len(batch)))
+            outer = [
+                " + ".join(index if by == "1" else f"{index} * {by}" for index, by in zip(outer, strides, strict=True))
+            ]
+        first, second = ("k", f"tile.{slot.row}") if self.k_major else (f"tile.{slot.row}", "k")
+        for plane in range(slot.planes):
+            for index in range(slot.boxes):
+                at = [f"{first} + {index * slot.line_elements}" if index else first, second + slot.own_lines, *outer]
+                lines.append(slot.load(name, plane * slot.boxes + index, [*at, str(plane)] if slot.planes > 1 else at))
+        return FeedCode(name, lines)
+
+
+def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
+    forms = [form]
+    if (len(form.m) > 1 or len(form.n) > 1) and not any(access.guards for access in form.accesses):
+        # TMA walks one loop for each side of a tile. The others can be batch loops, at the cost of more ragged tiles.
+        forms.append(replace(form, batch=form.batch + form.m[:-1] + form.n[:-1], m=form.m[-1:], n=form.n[-1:]))
+    for each in forms:
+        a = matrix_feed(each, each.a, each.m, arithmetic.a_type, 1, request)
+        yield Wiring(each, a, matrix_feed(each, each.b, each.n, arithmetic.b_type, arithmetic.b_planes, request))
+
+
+def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
+    layout, batch = layout_of(operand, rows, form.k, request), varying(form.batch, operand)
+    # wgmma transposes only 16-bit operands; an f32 one that is split in registers can lie either way.
+    k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
+    axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
+    access = operand.plain if operand.dtype == (F32 if dtype == TF32 else dtype) else None
+    in_place = access is not None and request.holds(map_conditions(access, axes))
+    written = extent_of(batch + rows + form.k)(request.values) * planes * dtype.bytes
+    return MatrixFeed(
+        operand, form.batch, rows, form.k, layout, k_major, 0 if in_place else layout.total_bytes + written + 1
+    )

@@ -1,0 +1,70 @@
+"""The pre-pass that writes an operand to the workspace as TMA needs it: evaluated, aligned, turned and split."""
+
+from dataclasses import replace
+
+from kgen.emit.addressing import Indices
+from kgen.engines.contraction.facts import Layout
+from kgen.engines.contraction.operands import reader
+from kgen.engines.contraction.tma import Slot
+from kgen.engines.draft import INDEX_LIMIT, Draft
+from kgen.normal.contraction import Operand
+from kgen.normal.loops import Access, Group, Loop, dense_access, extent_of
+from kgen.symbolic import ceil_div, lift, round_up
+from kgen.tables.dtypes import TF32
+
+_THREADS = 256
+_LANES_ALONG = 4  # when turning: this many lanes write side by side, and the others read side by side
+
+
+def varying(group: Group, operand: Operand) -> Group:
+    """The loops that the operand is not broadcast along."""
+    affines = [affine for access in operand.loads.values() for affine in access.affines]
+    return tuple(loop for loop in group if any(loop in affine.coefficients for affine in affines))
+
+
+def pack(
+    draft: Draft, slot: Slot, operand: Operand, groups: tuple[Group, Group, Group], layout: Layout
+) -> tuple[Access, list[Group]]:
+    """Add the pre-pass. `groups` are the batch, the rows and k. Returns the copy, and its axes from the fastest."""
+    batch, rows, k = groups
+    fast, slow = (Loop(extent_of(group)) for group in ((k, rows) if slot.k_major else (rows, k)))
+    outer = [*([Loop(lift(slot.planes))] if slot.planes > 1 else []), *([Loop(extent_of(batch))] if batch else [])]
+    run, turned = 16 // slot.dtype.bytes, layout.k_major != slot.k_major
+    pitch = round_up(fast.extent, _LANES_ALONG * run)
+    size = extent_of((*outer, slow)) * pitch * slot.dtype.bytes
+    stored = operand.dtype if slot.dtype == TF32 else slot.dtype
+    copy = dense_access(draft.scratch(size), stored, [*outer, slow, fast], pitch)
+
+    width = min(layout.width, 4 if turned else run)
+    lines = width if turned else 1
+    along, across = Loop(pitch // (_LANES_ALONG * run)), Loop(ceil_div(slow.extent, lines))
+    threads = (*outer[slot.planes > 1 :], *((along, across) if turned else (across, along)), Loop(lift(_LANES_ALONG)))
+    draft.require([extent_of(threads).at_most(INDEX_LIMIT)])
+    params = draft.params([*operand.loads.values(), copy])
+    indices, read_as = (
+        Indices(params, {"index": threads}),
+        operand if slot.planes > 1 else replace(operand, dtype=stored),
+    )
+    places = {"batch": tuple(outer[-1:] if batch else ()), "line": (slow,), "first": (fast,)}
+    draft.launch(
+        f"pack_{slot.name}",
+        "contraction/pack.j2",
+        params,
+        blocks=ceil_div(extent_of(threads), _THREADS),
+        threads=_THREADS,
+        slot=slot,
+        stored=stored,
+        run=run,
+        lines=lines,
+        turned=turned,
+        count=params.count("threads", extent_of(threads)),
+        declarations=indices.split("index"),
+        batch=indices.name(threads[0]) if batch else "0",
+        first=f"({indices.name(along)} * {_LANES_ALONG} + {indices.name(threads[-1])}) * RUN",
+        first_line=f"{indices.name(across)} * LINES",
+        line_count=params.count("lines", slow.extent),
+        address=Indices(params, places).address("copy", copy, writable=True),
+        plane_stride=params.offset("plane", copy.stride(outer[0])) if slot.planes > 1 else None,
+        reader=reader(draft, params, slot.name, read_as, {"batch": batch, slot.row: rows, "k": k}, layout, width),
+    )
+    return copy, [(loop,) for loop in (fast, slow, *reversed(outer))]

@@ -1,0 +1,105 @@
+"""One object decides an operand's swizzle, boxes and descriptor, so that they cannot disagree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kgen.normal.loops import Access, Group, extent_of, innermost
+from kgen.plan import Pointer, TensorMap
+from kgen.symbolic import ZERO, Int, lift
+from kgen.tables.dtypes import DType
+
+SWIZZLE_BYTES = 128
+SWIZZLE_PERIOD = 1024
+_MAX_RANK = 5
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An operand's part of one stage: for each plane, boxes of `lines` swizzled lines."""
+
+    name: str  # a or b
+    row: str  # m or n
+    dtype: DType
+    rows: int
+    block_k: int
+    k_major: bool
+    planes: int = 1
+    cluster: int = 1  # this many blocks share the tile, and each loads its part of every box for all
+
+    @property
+    def line_bytes(self) -> int:
+        return min(SWIZZLE_BYTES, self.block_k * self.dtype.bytes) if self.k_major else SWIZZLE_BYTES
+
+    @property
+    def line_elements(self) -> int:
+        return self.line_bytes // self.dtype.bytes
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.k_major else self.block_k
+
+    @property
+    def boxes(self) -> int:
+        return -(-(self.block_k if self.k_major else self.rows) // self.line_elements)
+
+    @property
+    def box_bytes(self) -> int:
+        return self.lines * self.line_bytes
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.planes * self.boxes * self.box_bytes
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.loaded_bytes // SWIZZLE_PERIOD) * SWIZZLE_PERIOD
+
+    @property
+    def descriptor(self) -> str:
+        """wgmma's descriptor without its address: the step between boxes, that between 8 lines, and the swizzle."""
+        swizzle = {128: 1, 64: 2, 32: 3}[self.line_bytes]
+        return f"{(self.box_bytes >> 4 & 0x3FFF) << 16 | (8 * self.line_bytes >> 4) << 32 | swizzle << 62:#x}ull"
+
+    @property
+    def k_step_bytes(self) -> int:
+        """From one wgmma's 32 bytes of k to the next's."""
+        return 32 if self.k_major else 16 * self.line_bytes
+
+    @property
+    def row_step_bytes(self) -> int:
+        """From one block of 64 rows to the next."""
+        return 64 * self.line_bytes if self.k_major else 64 // self.line_elements * self.box_bytes
+
+    @property
+    def own_lines(self) -> str:
+        """What to add to a box's first line to get this block's."""
+        return f" + rank * {self.lines // self.cluster}" if self.cluster > 1 else ""
+
+    def load(self, tensor_map: str, box: int, at: Sequence[str]) -> str:
+        to, coordinates = f"to + {box * self.box_bytes}" if box else "to", f"{{{', '.join(at)}}}"
+        if self.cluster == 1:
+            return f"tma_load_{len(at)}d({to}, {tensor_map}, barrier, {coordinates});"
+        to, everyone = f"{to} + rank * {self.box_bytes // self.cluster}", (1 << self.cluster) - 1
+        return f"tma_multicast_{len(at)}d({to}, {tensor_map}, barrier, {coordinates}, {everyone:#b});"
+
+
+def map_conditions(access: Access, axes: Sequence[Group]) -> list[Int]:
+    """When TMA can walk an access. Each axis, fastest first, is one loop or none."""
+    if access.guards or len(axes) > _MAX_RANK or any(len(axis) > 1 for axis in axes) or not axes[0]:
+        return [ZERO]
+    strides = [access.stride(loop) for axis in axes[1:] for loop in axis]
+    return [*access.aligned(axes[0][0], 128 // access.dtype.bits), *(lift(1).at_most(stride) for stride in strides)]
+
+
+def tensor_map(
+    access: Access, axes: Sequence[Group], box: tuple[int, int], swizzle_bytes: int, dtype: DType
+) -> TensorMap:
+    size = access.dtype.bytes
+    return TensorMap(
+        Pointer(access.pointer.buffer, access.pointer.offset_bytes + access.offset.constant * size),
+        dtype,
+        tuple(map(extent_of, axes)),
+        tuple(access.stride(innermost(axis)) * size if axis else lift(16) for axis in axes[1:]),
+        box + (1,) * (len(axes) - 2),
+        swizzle_bytes,
+    )

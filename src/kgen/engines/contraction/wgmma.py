@@ -1,0 +1,213 @@
+"""The main engine on Hopper: persistent blocks in which one warp feeds a ring by TMA, and warpgroups issue wgmma."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from kgen.engines.contraction import cost
+from kgen.engines.contraction.arithmetic import SPLIT_PRODUCTS, Arithmetic, arithmetic_of
+from kgen.engines.contraction.epilogue import finisher
+from kgen.engines.contraction.facts import Facts, begin, facts_of
+from kgen.engines.contraction.feeds import Wiring, wirings
+from kgen.engines.contraction.split import combine, destination
+from kgen.engines.contraction.wgmma_geometry import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Geometry
+from kgen.engines.contraction.wgmma_stores import Store, store_of, tma_store
+from kgen.engines.draft import INDEX_LIMIT, Draft
+from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
+from kgen.normal.contraction import Contraction
+from kgen.normal.loops import extent_of
+from kgen.plan import SM_COUNT
+from kgen.symbolic import ONE, ceil_div, maximum, minimum
+from kgen.tables.matrix import WarpgroupInstruction
+
+_WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+_MAX_STAGES = 8
+_SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
+_BAND_ROWS = 2048  # tiles that run together then cover a square, which reads the least from memory
+
+
+def _tiles(facts: Facts, arithmetic: Arithmetic) -> list[tuple[int, int, int]]:
+    block_k = min((depth for depth in arithmetic.depths if depth >= facts.k), default=arithmetic.depths[0])
+    heights = [side for side in (64, 128, 256) if side < 2 * facts.m or side == 64]
+    # Of the widths that need equally many tiles, only the narrowest is of use.
+    widths = {-(-facts.n // side): side for side in reversed(_WIDTHS)}.values()
+    spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
+    least = min(64 * 128, spare, 64 * max(widths))
+    return [(m, n, block_k) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
+
+
+def _geometries(
+    wiring: Wiring, arithmetic: Arithmetic, facts: Facts, request: Request
+) -> Iterator[tuple[Geometry, int]]:
+    """Each with its count of tiles."""
+    sms = facts.target.sm_count
+    for tile in request.options("tile", _tiles(facts, arithmetic)):
+        rows, columns = -(-facts.m // tile[0]), -(-facts.n // tile[1])
+        many = facts.batch * rows * columns > sms
+        for pingpong in request.options("pingpong", YES_NO if many and not arithmetic.promotes else ("no",)):
+            consumers = request.options("consumers", (2,) if pingpong == "yes" or tile[0] % 128 == 0 else (1,))
+            clusters = request.options(
+                "cluster", (1, 2) if (rows % 2 == 0 or rows > 16) and facts.k > 2 * tile[2] else (1,)
+            )
+            for count, cluster in itertools.product(consumers, clusters):
+                tiles = facts.batch * -(-rows // cluster) * cluster * columns
+                yield Geometry(wiring, arithmetic, tile, count, pingpong == "yes", cluster), tiles
+
+
+def _splits(tiles: int, steps: int, sms: int) -> list[int]:
+    fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in ((1, 2) if 2 * tiles > sms else (1,)))
+    return sorted({1, *(-(-steps // -(-steps // total)) for total in fills if total > 1)})
+
+
+def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
+    arithmetic = arithmetic_of(form) if request.target.has("wgmma") else f"{request.target.name} has no wgmma"
+    if isinstance(arithmetic, str):
+        yield Rejection({}, arithmetic)
+        return
+    batch, m, n, k = (extent_of(group)(request.values) for group in (form.batch, form.m, form.n, form.k))
+    if not k or (not request.pins and batch * m * n * k < _SMALLEST_PRODUCT):
+        yield Rejection({}, "the problem is too small to pay for TMA")
+        return
+    # wgmma takes 64 rows or more of a and as few as 16 of b, and splits only a in registers.
+    for swap in request.options("swap", YES_NO if m < n and (m <= 128 or arithmetic.split) else ("no",)):
+        turned = form.transposed() if swap == "yes" else form
+        arithmetic = arithmetic_of(turned)
+        assert isinstance(arithmetic, Arithmetic)
+        for wiring in wirings(turned, arithmetic, request):
+            facts = facts_of(wiring.form, request)
+            for geometry, tiles in _geometries(wiring, arithmetic, facts, request):
+                yield from _candidates(geometry, tiles, facts, request, swap)
+
+
+def _candidates(
+    geometry: Geometry, tiles: int, facts: Facts, request: Request, swap: str
+) -> Iterator[Candidate | Rejection]:
+    shape: Knobs = {
+        "tile": geometry.tile,
+        "consumers": geometry.consumers,
+        "pingpong": YES_NO[geometry.pingpong],
+        "cluster": geometry.cluster,
+        "swap": swap,
+    }
+    if reason := geometry.refusal():
+        yield Rejection(shape, reason)
+        return
+    available = facts.target.shared_bytes
+    for parts in request.options("split", _splits(tiles, -(-facts.k // geometry.tile[2]), facts.target.sm_count)):
+        store = store_of(geometry.wiring.form, facts, request, geometry.tile[1], parts)
+        slabs = 2 if store.kind == "tma" else 1
+        fitting = (x for x in range(_MAX_STAGES, 2, -1) if geometry.shared_bytes(x, store, slabs) <= available)
+        for stages in request.options("stages", [next(fitting, 2)]):
+            knobs: Knobs = {**shape, "stages": stages, "split": parts}
+            if stages < 2:
+                yield Rejection(knobs, "its ring has at least 2 stages")
+            elif (needed := geometry.shared_bytes(stages, store, slabs)) > available:
+                yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
+            else:
+                terms = _terms(geometry, facts, store, stages, parts, tiles)
+                yield cost.candidate(
+                    "wgmma", knobs, terms, functools.partial(_lower, geometry, facts, store, stages, parts)
+                )
+
+
+def _terms(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
+    target, kind, (block_m, block_n, block_k) = facts.target, geometry.arithmetic, geometry.tile
+    steps, jobs = -(-facts.k // (block_k * parts)), tiles * parts
+    waves = -(-jobs // target.sm_count)
+    rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
+    multiplying = waves * steps * 2 * block_m * block_n * block_k * kind.products / rate
+    loaded = waves * steps * (geometry.a.loaded_bytes + geometry.b.loaded_bytes / geometry.cluster)
+    # Instructions that each of a warp's threads spends on one tile's epilogue.
+    per_element = (
+        facts.epilogue_ops * (parts == 1)
+        + {"tma": 1.5, "direct": 10 / store.width, "staged": 2 + 14 / store.width}[store.kind]
+    )
+    ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
+    exposed = 1 if geometry.pingpong else waves
+    feeds = (geometry.wiring.a, geometry.wiring.b)
+    return {
+        "launch": 2.5,
+        "cluster": 0.3 * (geometry.cluster > 1),
+        "first_step": geometry.stage_bytes / 60e3,
+        "ending": exposed * ending,
+        "tile_changes": exposed * 0.2,
+        "ending_alone": ending * (geometry.sharing == 1),
+        # Large products run against the power limit, so every byte that moves on the chip slows the clock.
+        "operand_energy": multiplying * 4 / block_n,
+        "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
+        "multiply_bound": multiplying,
+        "split_bound": waves
+        * steps
+        * kind.split
+        * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
+        / cost.CYCLES_PER_US,
+        "alone_bound": (geometry.consumers == 1) * (multiplying + waves * steps * kind.split * 0.3),
+        "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
+        "ending_bound": waves * ending,
+        "latency_bound": waves * steps / (stages - 1) * 0.7,
+        "steps_bound": waves * steps * 0.08,
+        "cache_bound": loaded / 50e3,
+        "memory_bound": facts.total_bytes / target.bytes_per_us,
+        "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
+        "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
+        **cost.combine_terms(facts, parts),
+    }
+
+
+def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
+    form, kind, (block_m, block_n, block_k) = geometry.wiring.form, geometry.arithmetic, geometry.tile
+    engine = "wgmma_bf16x6" if kind.split else "wgmma"
+    begin(draft, form, engine, geometry.tile, min(parts, 2) * stages)
+    draft.require([ONE.at_most(extent_of(form.k))])
+    sums = destination(draft, form, parts)
+    params = draft.params(sums.accesses)
+    feeds = [geometry.wiring.a.lower(draft, params, geometry.a), geometry.wiring.b.lower(draft, params, geometry.b)]
+    rows, columns = ceil_div(extent_of(form.m), block_m * geometry.cluster), ceil_div(extent_of(form.n), block_n)
+    band = maximum(1, minimum(rows, math.ceil(_BAND_ROWS / (block_m * geometry.cluster))))
+    jobs = rows * columns * extent_of(form.batch) * parts
+    draft.require([jobs.at_most(INDEX_LIMIT)])
+    # Slabs beyond two, where there is room for them, let a whole epilogue end without waiting for its stores.
+    most = geometry.blocks_m * block_n // store.columns if store.kind == "tma" else 1
+    slabs = max(
+        x
+        for x in (1, 2, 4, 8)
+        if x <= max(most, 1 + (store.kind == "tma"))
+        and geometry.shared_bytes(stages, store, x) <= facts.target.shared_bytes
+    )
+    operand_type = kind.b_type if kind.split else kind.a_type
+    transposed = (not (geometry.a.k_major or kind.split), not geometry.b.k_major)
+    instruction = WarpgroupInstruction(block_n, operand_type, kind.b_type, form.accumulator, kind.split, *transposed)
+    divisors = {"batch": extent_of(form.batch), "matrix_tiles": rows * columns, "band_tiles": band * columns}
+    draft.launch(
+        "wgmma",
+        "contraction/wgmma.j2",
+        params,
+        blocks=minimum(jobs, SM_COUNT // geometry.cluster) * geometry.cluster,
+        threads=geometry.threads,
+        shared_bytes=geometry.shared_bytes(stages, store, slabs),
+        cluster=geometry.cluster,
+        geometry=geometry,
+        stages=stages,
+        store=store,
+        slabs=slabs,
+        registers=(CONSUMER_REGISTERS, PRODUCER_REGISTERS),
+        products=SPLIT_PRODUCTS,
+        wgmma=draft.instruction("multiply_add", instruction),
+        feeds=feeds,
+        slab_store=tma_store(draft, params, form, store) if store.kind == "tma" else None,
+        steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
+        counts={
+            name: params.count(name, value)
+            for name, value in (divisors | {"jobs": jobs, "rows": rows, "band": band}).items()
+        },
+        matrix=params.quotient("job", "matrix_tiles", divisors["matrix_tiles"]) if form.batch or parts > 1 else "0",
+        part=params.quotient("matrix", "batch", divisors["batch"]) if parts > 1 else "0",
+        band=params.quotient("within", "band_tiles", divisors["band_tiles"]),
+        finisher=finisher(draft, params, sums, store.width, stores=store.kind != "tma"),
+    )
+    combine(draft, form, facts, sums, parts)
+
+
+_KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}
+ENGINE = Engine("wgmma", {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO}, _propose)

@@ -1,0 +1,71 @@
+"""The shape of a wgmma kernel, and whether Hopper can hold it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.engines.contraction.arithmetic import Arithmetic
+from kgen.engines.contraction.feeds import Wiring
+from kgen.engines.contraction.tma import Slot
+from kgen.engines.contraction.wgmma_stores import Store
+
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40  # with two consumers; together they fill the register file
+BARRIER_BYTES = 16  # for each stage
+_OTHER_REGISTERS = 36
+
+
+@dataclass(frozen=True)
+class Geometry:
+    wiring: Wiring
+    arithmetic: Arithmetic
+    tile: tuple[int, int, int]
+    consumers: int  # warpgroups
+    pingpong: bool  # the consumers take tiles in turn, so that one's epilogue hides behind the other's products
+    cluster: int  # blocks along m that share b
+
+    @property
+    def sharing(self) -> int:
+        """How many consumers share one tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
+    def blocks_m(self) -> int:
+        """A consumer's blocks of 64 rows."""
+        return self.tile[0] // (64 * self.sharing)
+
+    @property
+    def threads(self) -> int:
+        # Registers move between whole warpgroups, and only two consumers need them to.
+        return 384 if self.consumers == 2 else 160
+
+    @cached_property
+    def a(self) -> Slot:
+        return Slot("a", "m", self.arithmetic.a_type, self.tile[0], self.tile[2], self.wiring.a.k_major)
+
+    @cached_property
+    def b(self) -> Slot:
+        kind, (_, block_n, block_k) = self.arithmetic, self.tile
+        return Slot("b", "n", kind.b_type, block_n, block_k, self.wiring.b.k_major, kind.b_planes, self.cluster)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.a.bytes + self.b.bytes
+
+    def shared_bytes(self, stages: int, store: Store, slabs: int) -> int:
+        return stages * (self.stage_bytes + BARRIER_BYTES) + 4 * self.consumers * slabs * store.slab_bytes
+
+    def refusal(self) -> str | None:
+        block_m, block_n, block_k = self.tile
+        if self.consumers > 2 or (self.pingpong and self.consumers != 2) or self.cluster not in (1, 2, 4):
+            return "it has 1 or 2 consumers, 2 for pingpong, and clusters of 1, 2 or 4"
+        if block_m % (64 * self.sharing) or block_n % 16 or max(block_m, block_n) > 256:
+            return f"a tile is a multiple of {64 * self.sharing} by a multiple of 16, and at most 256 each way"
+        if block_k not in self.arithmetic.depths:
+            return f"a tile's k is {' or '.join(map(str, self.arithmetic.depths))} for these types"
+        if self.b.lines % (8 * self.cluster):
+            return "each block of a cluster loads a multiple of 8 lines of b"
+        sums = self.blocks_m * block_n // 2 * (2 if self.arithmetic.promotes else 1)
+        pieces = self.blocks_m * block_k * 3 // 4 if self.arithmetic.split else 0
+        extras = 16 * len(self.wiring.form.epilogue.loads) if sums > 160 else 0
+        if sums + pieces + extras + _OTHER_REGISTERS > CONSUMER_REGISTERS:
+            return "a consumer's share of the tile does not fit its registers"
+        return None
