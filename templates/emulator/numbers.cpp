@@ -15,6 +15,9 @@ template <class To, class From> To bit_cast(From from) {
 
 double power_of_two(int exponent) { return bit_cast<double>(uint64_t(exponent + 1023) << 52); }
 
+// The FNUZ formats are those whose bias is one more than IEEE's. Their NaN has the code of -0.
+bool has_unsigned_zero(const Format& format) { return format.exponent_bias == 1 << (format.bits - format.mantissa_bits - 2); }
+
 template <class T, class Convert> void decode_as(const void* from, int first, int count, double* to, Convert convert) {
   for (int i = 0; i < count; ++i) to[i] = convert(static_cast<const T*>(from)[first + i]);
 }
@@ -23,6 +26,7 @@ template <class T, class Convert> void decode_as(const void* from, int first, in
 
 float widen(const Format& format, unsigned bits) {
   const unsigned sign = 1u << (format.bits - 1), one = 1u << format.mantissa_bits;
+  if (bits == sign && has_unsigned_zero(format)) return NAN;
   const int exponent = (bits & (sign - 1)) >> format.mantissa_bits, fraction = bits & (one - 1);
   double value = (exponent ? one + fraction : 2 * fraction) * power_of_two(exponent - format.exponent_bias - format.mantissa_bits);
   if (value > format.largest) value = fraction ? NAN : INFINITY;
@@ -31,12 +35,13 @@ float widen(const Format& format, unsigned bits) {
 
 unsigned narrow(const Format& format, float value) {
   const unsigned sign = 1u << (format.bits - 1);
-  if (value != value) return sign - 1;
+  if (value != value) return has_unsigned_zero(format) ? sign : sign - 1;
   // One step past the largest value is infinity's code.
   const double size = std::fmin(std::fabs(value), format.saturates ? format.largest : power_of_two(format.exponent_bias + 1));
   const int exponent = std::max(int(bit_cast<uint64_t>(size) >> 52) - 1023, 1 - format.exponent_bias);
   const unsigned steps = std::lrint(size * power_of_two(format.mantissa_bits - exponent));
-  return (std::signbit(value) ? sign : 0) | (((exponent + format.exponent_bias - 1) << format.mantissa_bits) + steps);
+  const unsigned code = ((exponent + format.exponent_bias - 1) << format.mantissa_bits) + steps;
+  return std::signbit(value) && (code || !has_unsigned_zero(format)) ? sign | code : code;
 }
 
 // To nearest, ties away from zero.

@@ -4,8 +4,14 @@
 #define UNROLL
 #define NO_UNROLL
 {% else %}
-#define INLINE __device__ __forceinline__
-#define METHOD __device__ __forceinline__
+{% if dialect == "hip" %}
+#ifndef __shared__  // hipRTC and hipcc have it already
+#define __shared__ __attribute__((shared))
+#endif
+{% endif %}
+{% set inline = "__device__ __forceinline__" if dialect == "cuda" else "__attribute__((device, always_inline)) inline" %}
+#define INLINE {{ inline }}
+#define METHOD {{ inline }}
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 {% endif %}

@@ -16,6 +16,7 @@ class DType:
     exponent_bias: int = 0
     largest_float: float = 0.0
     saturates: bool = False  # a float that converts overflow to its largest value, not to infinity
+    unsigned_zero: bool = False  # a float whose only NaN has the code of -0, and which has no infinity
 
     @property
     def is_float(self) -> bool:
@@ -54,7 +55,13 @@ class DType:
             return False
         if self.is_float and not other.is_float:
             return other.largest <= 1 << (self.mantissa_bits + 1)
+        if self.is_float and (self._smallest > other._smallest or self.unsigned_zero > other.unsigned_zero):
+            return False
         return self.lowest <= other.lowest and other.largest <= self.largest
+
+    @property
+    def _smallest(self) -> float:
+        return 2.0 ** (1 - self.exponent_bias - self.mantissa_bits)
 
     def __str__(self) -> str:
         return self.name
@@ -66,13 +73,17 @@ F16 = DType("f16", 16, "float", "float16", 10, 15, 65504.0)
 BF16 = DType("bf16", 16, "float", "bfloat16", 7, 127, 3.3895313892515355e38)
 F8E4M3 = DType("f8e4m3", 8, "float", "float8_e4m3fn", 3, 7, 448.0, saturates=True)
 F8E5M2 = DType("f8e5m2", 8, "float", "float8_e5m2", 2, 15, 57344.0, saturates=True)
+# gfx942's flavour of fp8. The same bits mean half as much.
+F8E4M3FNUZ = DType("f8e4m3fnuz", 8, "float", "float8_e4m3fnuz", 3, 8, 240.0, saturates=True, unsigned_zero=True)
+F8E5M2FNUZ = DType("f8e5m2fnuz", 8, "float", "float8_e5m2fnuz", 2, 16, 57344.0, saturates=True, unsigned_zero=True)
 S64 = DType("s64", 64, "signed", "int64")
 S32 = DType("s32", 32, "signed", "int32")
 S8 = DType("s8", 8, "signed", "int8")
 U8 = DType("u8", 8, "unsigned", "uint8")
 BOOL = DType("bool", 8, "bool", "bool")
 
-DTYPES = {dtype.name: dtype for dtype in (F64, F32, F16, BF16, F8E4M3, F8E5M2, S64, S32, S8, U8, BOOL)}
+_FLOATS = (F64, F32, F16, BF16, F8E4M3, F8E5M2, F8E4M3FNUZ, F8E5M2FNUZ)
+DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, S64, S32, S8, U8, BOOL)}
 
 # What tensor cores make of f32 under `math tf32`. No tensor has this type.
 TF32 = DType("tf32", 32, "float", "float32", 10, 127, 3.4011621342146535e38)

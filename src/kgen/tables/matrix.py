@@ -1,8 +1,9 @@
 """The warp-wide matrix instructions and their fragment layouts, which templates and the emulator both read."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from kgen.tables.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, F64, S8, S32, TF32, U8, DType
+from kgen.tables.dtypes import BF16, F8E4M3, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F16, F32, F64, S8, S32, TF32, U8, DType
 from kgen.tables.targets import Target
 
 
@@ -35,13 +36,17 @@ class MatrixInstruction:
     a: Fragment
     b: Fragment
     d: Fragment
+    operand_type: str = ""  # the C type in which a builtin takes A and B
+    math: str | None = None  # the `math` mode that allows it, where its sums are less accurate than its type
 
 
 PTX_TYPES = {F64: "f64", F32: "f32", TF32: "tf32", F16: "f16", BF16: "bf16", F8E4M3: "e4m3", F8E5M2: "e5m2"}
 PTX_TYPES |= {S32: "s32", S8: "s8", U8: "u8"}
 
 
-def _mma_sync(a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("nvidia",)) -> MatrixInstruction:
+def _mma_sync(
+    a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("nvidia",), math: str | None = None
+) -> MatrixInstruction:
     """Every m16n8 shape covers 32 bytes of k, and each register holds 4 of them."""
     run = 32 // a.bits
     k = 8 * run
@@ -55,6 +60,7 @@ def _mma_sync(a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("nvidia"
         a=Fragment(4 * run, f"lane / 4 + e / {run} % 2 * 8", f"{within} + e / {2 * run} * {k // 2}", run),
         b=Fragment(2 * run, "lane / 4", f"{within} + e / {run} * {k // 2}", run),
         d=Fragment(4, "lane / 4 + e / 2 * 8", "lane % 4 * 2 + e % 2", 2),
+        math=math,
     )
 
 
@@ -63,7 +69,8 @@ def _mfma(suffix: str, k: int, a: DType, b: DType, d: DType, targets: tuple[str,
     operand = Fragment(k // 4, "lane % 16", f"lane / 16 * {k // 4} + e", k // 4)
     result = Fragment(4, "e * 4 + lane / 16" if d == F64 else "lane / 16 * 4 + e", "lane % 16")
     spelling = f"__builtin_amdgcn_mfma_{_AMD_TYPES[d]}_16x16x{k}{suffix}"
-    return MatrixInstruction("mfma", targets, spelling, 16, 16, k, a, b, d, operand, operand, result)
+    held = _vector(a, k // 4) if a.bits == 16 else f"s{2 * k}" if a.bits == 8 else a.name
+    return MatrixInstruction("mfma", targets, spelling, 16, 16, k, a, b, d, operand, operand, result, held)
 
 
 def _wmma(a: DType, b: DType, d: DType, target: str) -> MatrixInstruction:
@@ -78,16 +85,25 @@ def _wmma(a: DType, b: DType, d: DType, target: str) -> MatrixInstruction:
             Fragment(8, "lane / 16 * 8 + e", "lane % 16"),
         )
         spelling += "_gfx12"
-    return MatrixInstruction("wmma", (target,), spelling, 16, 16, 16, a, b, d, operand, operand, result)
+    held = _vector(a, operand.count)
+    return MatrixInstruction("wmma", (target,), spelling, 16, 16, 16, a, b, d, operand, operand, result, held)
+
+
+def _vector(dtype: DType, count: int) -> str:
+    element = {F16: "_Float16", BF16: "short"}.get(dtype, "int")
+    return f"{element} __attribute__((vector_size({count * dtype.bytes})))"
 
 
 _AMD_TYPES = {F64: "f64", F32: "f32", F16: "f16", BF16: "bf16", S32: "i32", S8: "iu8", U8: "iu8"}
-_AMD_TYPES |= {F8E4M3: "fp8", F8E5M2: "bf8"}
-_FP8, _BYTES, _RDNA = (F8E4M3, F8E5M2), (S8, U8), ("gfx1100", "gfx1201")
+_AMD_TYPES |= {F8E4M3: "fp8", F8E5M2: "bf8", F8E4M3FNUZ: "fp8", F8E5M2FNUZ: "bf8"}
+_FP8, _FNUZ, _BYTES, _RDNA = (F8E4M3, F8E5M2), (F8E4M3FNUZ, F8E5M2FNUZ), (S8, U8), ("gfx1100", "gfx1201")
 INSTRUCTIONS = (
     *(_mma_sync(dtype, dtype, F32) for dtype in (F16, BF16, TF32)),
     *(_mma_sync(a, b, S32) for a in _BYTES for b in _BYTES),
-    *(_mma_sync(a, b, F32, ("sm_89", "sm_90a", "sm_100", "sm_120")) for a in _FP8 for b in _FP8),
+    # These two chips widen the operands to f16, and sum in f32.
+    *(_mma_sync(a, b, F32, ("sm_90a", "sm_100")) for a in _FP8 for b in _FP8),
+    # sm_89 keeps 13 bits of a sum's mantissa (arXiv 2411.10958), and no manual says what sm_120 keeps.
+    *(_mma_sync(a, b, F32, ("sm_89", "sm_120"), math="fp8") for a in _FP8 for b in _FP8),
     _mfma("f16", 16, F16, F16, F32),
     _mfma("bf16_1k", 16, BF16, BF16, F32),
     _mfma("f32", 4, F32, F32, F32),
@@ -95,17 +111,17 @@ INSTRUCTIONS = (
     _mfma("i8", 16, S8, S8, S32, ("gfx90a",)),
     _mfma("_i8", 32, S8, S8, S32, ("gfx942", "gfx950")),
     *(_mfma(f"_{_AMD_TYPES[a]}_{_AMD_TYPES[b]}", 32, a, b, F32, ("gfx950",)) for a in _FP8 for b in _FP8),
+    *(_mfma(f"_{_AMD_TYPES[a]}_{_AMD_TYPES[b]}", 32, a, b, F32, ("gfx942",)) for a in _FNUZ for b in _FNUZ),
     *(_wmma(dtype, dtype, F32, target) for dtype in (F16, BF16) for target in _RDNA),
     *(_wmma(a, b, S32, target) for a in _BYTES for b in _BYTES for target in _RDNA),
     *(_wmma(a, b, F32, "gfx1201") for a in _FP8 for b in _FP8),
 )
 
 
-def instructions_for(target: Target, a: DType, b: DType) -> list[MatrixInstruction]:
-    """The target's instructions that multiply exactly these types."""
-    return [
-        row for row in INSTRUCTIONS if (row.a_type, row.b_type) == (a, b) and any(map(target.is_called, row.targets))
-    ]
+def instructions_for(target: Target, a: DType, b: DType, math: Collection[str] = ()) -> list[MatrixInstruction]:
+    """The target's instructions that multiply exactly these types, and that these `math` modes allow."""
+    rows = (row for row in INSTRUCTIONS if (row.a_type, row.b_type) == (a, b) and row.math in (None, *math))
+    return [row for row in rows if any(map(target.is_called, row.targets))]
 
 
 @dataclass(frozen=True)

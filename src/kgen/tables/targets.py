@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kgen.errors import Error
+from kgen.tables.dtypes import BF16, DType
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Target:
     def has(self, feature: str) -> bool:
         return feature in self.features
 
+    def converts(self, dtype: DType) -> bool:
+        """Whether instructions convert between f32 and this narrower float. If not, integer arithmetic does."""
+        if dtype.bits == 8:
+            return self.has("fnuz_convert" if dtype.unsigned_zero else "fp8_convert")
+        return dtype != BF16 or self.dialect == "cuda"
+
     def is_called(self, name: str) -> bool:
         return name == self.name or name in self.families
 
@@ -41,11 +48,11 @@ _ROWS = (
     Target("sm_100", "cuda", _NVIDIA, 32, 232448, _BLACKWELL, 148, 7.7e6, 75e6, 2250e6),  # B200
     Target("sm_120", "cuda", _NVIDIA, 32, 101376, _BLACKWELL, 170, 1.8e6, 105e6, 210e6),  # RTX 5090
     Target("gfx90a", "hip", _CDNA, 64, 65536, frozenset(), 104, 1.6e6, 23e6, 181e6),  # MI210
-    Target("gfx942", "hip", _CDNA, 64, 65536, frozenset(), 304, 5.3e6, 163e6, 1307e6),  # MI300X
-    Target("gfx950", "hip", _CDNA, 64, 163840, frozenset(), 256, 8.0e6, 157e6, 2500e6),  # MI355X
+    Target("gfx942", "hip", _CDNA, 64, 65536, frozenset({"fnuz_convert"}), 304, 5.3e6, 163e6, 1307e6),  # MI300X
+    Target("gfx950", "hip", _CDNA, 64, 163840, frozenset({"fp8_convert"}), 256, 8.0e6, 157e6, 2500e6),  # MI355X
     # HIP counts RDNA's pairs of compute units, since a block runs on a pair.
     Target("gfx1100", "hip", _RDNA, 32, 65536, frozenset(), 48, 0.96e6, 61e6, 123e6),  # RX 7900 XTX
-    Target("gfx1201", "hip", _RDNA, 32, 65536, frozenset(), 32, 0.64e6, 49e6, 195e6),  # RX 9070 XT
+    Target("gfx1201", "hip", _RDNA, 32, 65536, frozenset({"fp8_convert"}), 32, 0.64e6, 49e6, 195e6),  # RX 9070 XT
 )
 TARGETS = {row.name: row for row in _ROWS}
 DEFAULT_TARGET = TARGETS["sm_90a"]

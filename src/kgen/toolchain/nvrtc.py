@@ -22,7 +22,7 @@ def version() -> str:
 
 
 def compile_source(source: str, architecture: str) -> tuple[bytes, dict[str, Any]]:
-    """The cubin, and the most registers and the spills of its kernels."""
+    """The cubin, and what its kernels use."""
     from cuda.bindings import nvrtc
 
     options = [option.encode() for option in (f"-arch={architecture}", *OPTIONS)]
@@ -41,4 +41,5 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, dict[str, Any
         nvrtc.nvrtcDestroyProgram(program)
     registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
     spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-    return bytes(cubin), {"registers": registers, "spill_bytes": spills}
+    shared = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    return bytes(cubin), {"registers": registers, "spill_bytes": spills, "static_shared_bytes": shared}

@@ -61,7 +61,7 @@ INLINE u32 pack_finite_bf16(f32 low, f32 high) {
   asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
-{% for dtype in narrow_floats if dtype.bits == 8 and dtype in ptx_types and target.has("fp8_convert") %}
+{% for dtype in narrow_floats if dtype.bits == 8 and target.converts(dtype) %}
 
 INLINE f32 from_{{ dtype }}({{ dtype }} x) {
   u32 pair;

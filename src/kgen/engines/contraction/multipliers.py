@@ -28,7 +28,7 @@ def matrix_multipliers(form: Contraction, target: Target, engine: str) -> list[M
     choices = [(TF32, TF32)] if a == F32 and "tf32" in form.math else []
     choices += [(a, b), *((half, half) for half in (F16, BF16) if a.is_float and half.holds(a) and half.holds(b))]
     for a_type, b_type in choices:
-        if rows := [row for row in instructions_for(target, a_type, b_type) if row.engine == engine]:
+        if rows := [row for row in instructions_for(target, a_type, b_type, form.math) if row.engine == engine]:
             typed = (
                 form
                 if a_type == TF32
