@@ -30,8 +30,9 @@ def round_to(xp: Any, x: Array, dtype: DType, wraps: bool = False) -> Array:
         return (x != 0).astype(xp.float64)
     if wraps:
         return x if dtype.bits == 64 else (x - dtype.lowest) % 2.0**dtype.bits + dtype.lowest
+    x = saturate(xp, x, dtype)
     step = spacing(xp, x, dtype)
-    rounded = xp.rint(saturate(xp, x, dtype) / step) * step
+    rounded = xp.rint(x / step) * step
     if dtype.is_float and not dtype.saturates:
         return xp.where(xp.abs(rounded) > dtype.largest, xp.copysign(xp.inf, rounded), rounded)
     return rounded
