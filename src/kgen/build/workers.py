@@ -1,10 +1,10 @@
 """Runs tasks in child processes, so that one that crashes or hangs fails alone."""
 
+import itertools
 import multiprocessing
 import os
 import signal
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -27,15 +27,17 @@ def run_tasks(
     function: Callable[[Task], Result], tasks: Iterable[Task], jobs: int, limit_s: float
 ) -> Iterator[tuple[Task, Result | Error]]:
     """Each task with its result or its error, as they finish. A worker that has failed is replaced."""
-    queue = deque(tasks)
+    queue = iter(tasks)  # taken only when a worker is free, so they may still be in the making
     idle: list[_Worker] = []
     busy: dict[Connection, tuple[_Worker, Task, float]] = {}
     try:
-        while queue or busy:
-            while queue and len(busy) < jobs:
-                worker, task = idle.pop() if idle else _start(function), queue.popleft()
+        while True:
+            for task in itertools.islice(queue, jobs - len(busy)):
+                worker = idle.pop() if idle else _start(function)
                 busy[worker.connection] = (worker, task, time.monotonic() + limit_s)
                 worker.connection.send(task)
+            if not busy:
+                return
             ready = wait(list(busy), max(0, min(deadline for _, _, deadline in busy.values()) - time.monotonic()))
             for connection, (worker, task, deadline) in list(busy.items()):
                 if connection in ready or time.monotonic() >= deadline:

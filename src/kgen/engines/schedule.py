@@ -44,6 +44,7 @@ class Candidate:
     estimate_us: float
     lower: Callable[[Draft], None]
     terms: Mapping[str, float] = field(default_factory=dict)  # what the estimate is made of, for fitting its weights
+    model: str = ""  # which set of weights
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def estimate_us(weights: Mapping[str, float], terms: Mapping[str, float]) -> flo
 
 
 def candidate(engine: str, knobs: Knobs, terms: Mapping[str, float], lower: Callable[[Draft], None]) -> Candidate:
-    return Candidate(knobs, estimate_us(WEIGHTS[engine], terms), lower, terms)
+    return Candidate(knobs, estimate_us(WEIGHTS.get(engine, {}), terms), lower, terms, engine)
 
 
 def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
