@@ -38,7 +38,12 @@ def time_choice(gpu: Gpu, program: Program, choice: Choice, sizes: Values, scala
     return race(gpu, [[gpu.prepare(choice, memory.arguments(scalars)) for memory in sets]])[0]
 
 
-def race(gpu: Gpu, contenders: Sequence[Sequence[Call]], capture: Callable[[Call], Call] | None = None) -> list[float]:
+def race(
+    gpu: Gpu,
+    contenders: Sequence[Sequence[Call]],
+    capture: Callable[[Call], Call] | None = None,
+    replays: int = _REPLAYS,
+) -> list[float]:
     """Microseconds per call for each contender, which has one call for each operand set.
 
     `capture` records what a function launches as a graph, and returns a function that replays it on CuPy's current
@@ -54,7 +59,7 @@ def race(gpu: Gpu, contenders: Sequence[Sequence[Call]], capture: Callable[[Call
                 calls[index % len(calls)]()
 
         graphs.append((capture(launch_all) if capture else _capture(gpu, launch_all), count))
-    rounds = [[_elapsed_us(gpu, replay) / count for replay, count in graphs] for _ in range(1 + _REPLAYS)]
+    rounds = [[_elapsed_us(gpu, replay) / count for replay, count in graphs] for _ in range(1 + replays)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 

@@ -47,6 +47,13 @@ def table_paths(program: Program, target: Target) -> list[Path]:
     return [path for folder in dict.fromkeys(folders) if (path := table_path(folder, target)).is_file()]
 
 
+def nearest_table(path: Path, target: Target) -> Path:
+    """The table that specs at this path would use first, or else where to start one."""
+    folder = path.resolve() if path.is_dir() else path.resolve().parent
+    existing = (table for above in (folder, *folder.parents) if (table := table_path(above, target)).is_file())
+    return next(existing, table_path(folder, target))
+
+
 def look_up(program: Program, target: Target, signature: str) -> Entry | None:
     tables = (read_table(path) for path in table_paths(program, target))
     return next((table[signature] for table in tables if signature in table), None)

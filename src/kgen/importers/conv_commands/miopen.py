@@ -50,9 +50,20 @@ _FLAGS = {
 }
 # These say how to run, or where data comes from. The problem is the same.
 _RUN_FLAGS = {
-    "t": "time", "V": "verify", "i": "iter", "w": "wall", "s": "search", "S": "solution", "P": "printconv",
-    "o": "dump_output", "G": "gpualloc", "C": "verification_cache", "d": "in_data", "e": "weights",
-    "a": "in_bias", "D": "dout_data",
+    "t": "time",
+    "V": "verify",
+    "i": "iter",
+    "w": "wall",
+    "s": "search",
+    "S": "solution",
+    "P": "printconv",
+    "o": "dump_output",
+    "G": "gpualloc",
+    "C": "verification_cache",
+    "d": "in_data",
+    "e": "weights",
+    "a": "in_bias",
+    "D": "dout_data",
 }
 _LONG_NAMES = {letter: name for name, (letter, _) in _FLAGS.items()} | _RUN_FLAGS
 _SPELLINGS = {f"-{letter}": name for letter, name in _LONG_NAMES.items()} | {f"--{x}": x for x in _LONG_NAMES.values()}

@@ -1,0 +1,100 @@
+"""Works through a library's problems within a budget, and writes the table after each."""
+
+import functools
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kgen.build.workers import run_tasks
+from kgen.engines.pins import pinned
+from kgen.engines.select import signature, survey
+from kgen.engines.tuning import Entry, Table, format_table, read_table
+from kgen.errors import Error, Failure, Location, Unsupported
+from kgen.model.problem import Problem
+from kgen.plan import Choice
+from kgen.runtime.gpu import Gpu
+from kgen.tables.targets import Target
+from kgen.toolchain.cache import write_atomically
+from kgen.tune.shortlist import Subject, compiled_shortlist
+from kgen.tune.trial import Verdict, try_out
+
+Shortlisted = tuple[Subject, list[Choice] | Error]
+
+
+@dataclass(frozen=True)
+class Search:
+    target: Target
+    gpu_name: str
+    table: Path
+    candidates: int
+    budget_s: float
+    jobs: int
+    limit_s: float
+
+
+def pending(problems: Iterable[Problem], search: Search, again: bool) -> list[Subject]:
+    """One problem for each signature that the table lacks. A kernel with a `schedule` line has made its choice."""
+    table = {} if again else _table(search)
+    subjects: dict[str, Subject] = {}
+    for problem in problems:
+        program = problem.program
+        if pinned(program.kernel, search.target) != [{}]:
+            continue
+        key = signature(program, problem.sizes)
+        if key not in subjects and not (key in table and _applies(table[key], problem, search)):
+            subjects[key] = Subject(problem.name, key, program.kernel, problem.sizes, problem.scalars)
+    return list(subjects.values())
+
+
+def _applies(entry: Entry, problem: Problem, search: Search) -> bool:
+    found = survey(problem.program, problem.sizes, search.target, entry.knobs)
+    return entry.gpu == search.gpu_name and bool(found.candidates)
+
+
+def _table(search: Search) -> Table:
+    return read_table(search.table) if search.table.is_file() else {}
+
+
+def tune(subjects: Sequence[Subject], search: Search) -> Iterator[tuple[Subject, Verdict | Error]]:
+    """Each subject that the budget reaches, with its outcome."""
+    deadline = time.monotonic() + search.budget_s
+    for (subject, _), verdict in run_tasks(_try_out, _shortlists(subjects, search, deadline), 1, search.limit_s):
+        if isinstance(verdict, Verdict) and (winner := verdict.winner):
+            entry = Entry(search.gpu_name, winner.time_us, winner.schedule, Location(str(search.table)))
+            write_atomically(search.table, format_table({**_table(search), subject.signature: entry}).encode())
+        yield subject, verdict
+
+
+def _shortlists(subjects: Sequence[Subject], search: Search, deadline: float) -> Iterator[Shortlisted]:
+    """A thread keeps the compilers busy while the GPU times what they have made."""
+    ready: queue.SimpleQueue[Shortlisted | None] = queue.SimpleQueue()
+
+    def compile_all() -> None:
+        wanted = (subject for subject in subjects if time.monotonic() < deadline)
+        task = functools.partial(compiled_shortlist, search.target, search.candidates)
+        try:
+            for shortlisted in run_tasks(task, wanted, max(1, search.jobs - 1), search.limit_s):
+                ready.put(shortlisted)
+        finally:
+            ready.put(None)
+
+    threading.Thread(target=compile_all, daemon=True).start()
+    while (shortlisted := ready.get()) and time.monotonic() < deadline:
+        yield shortlisted
+
+
+@functools.cache
+def _gpu() -> Gpu:
+    return Gpu()
+
+
+def _try_out(shortlisted: Shortlisted) -> Verdict:
+    subject, choices = shortlisted
+    if isinstance(choices, Failure) or not choices:
+        raise Unsupported(f"no schedule could be compiled{f': {choices}' if choices else ''}")
+    if isinstance(choices, Error):
+        raise choices
+    return try_out(_gpu(), subject, choices)
