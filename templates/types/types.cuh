@@ -25,6 +25,10 @@ using s32 = int;
 using s64 = long long;
 using f32 = float;
 using f64 = double;
+
+using s4 = s8;  // in a register; memory holds two to a byte
+
+using u4 = u8;  // in a register; memory holds two to a byte
 {% for dtype in narrow_floats %}
 
 enum class {{ dtype }} : u{{ dtype.bits }} {};

@@ -21,10 +21,11 @@ class Slab:
     raw: Array  # bytes: a guard band, the buffer, a guard band
     buffer: Buffer
     elements: Array | None = None  # a view of the tensor's bits, with an axis for each declared dimension
+    unpacked: Array | None = None  # of a packed tensor: its span with a byte for each element, which `elements` views
 
 
 class Memory:
-    """`offsets` moves tensors off their alignment, by so many elements."""
+    """`offsets` moves tensors off their alignment, by so many elements (bytes, if they are packed)."""
 
     def __init__(
         self, device: Device, program: Program, sizes: Values, choice: Choice, offsets: Mapping[str, int] | None = None
@@ -42,12 +43,17 @@ class Memory:
     def _tensor(self, tensor: Tensor, offset: int) -> Slab:
         sizes, size = self.sizes, tensor.dtype.bytes
         slab, inside = self._slab(tensor.span_bytes(sizes), offset * size, tensor in self.program.outputs)
-        flat = inside.view(bits_type(tensor.dtype))
+        unpacked = self.device.xp.full(2 * inside.size, POISON, "uint8") if tensor.dtype.is_packed else None
+        flat = inside.view(bits_type(tensor.dtype)) if unpacked is None else unpacked[: tensor.span(sizes)]
         shape = [sizes[dim] for dim in tensor.dims]
         if tensor.is_dense or not flat.size:
-            return Slab(slab.raw, slab.buffer, flat.reshape(shape))
+            return Slab(slab.raw, slab.buffer, flat.reshape(shape), unpacked)
         strides = [stride(sizes) * size for stride in tensor.strides]
-        return Slab(slab.raw, slab.buffer, self.device.xp.lib.stride_tricks.as_strided(flat, shape, strides))
+        return Slab(slab.raw, slab.buffer, self.device.xp.lib.stride_tricks.as_strided(flat, shape, strides), unpacked)
+
+    def _inside(self, slab: Slab) -> Array:
+        start = slab.buffer.address - self.device.address(slab.raw)
+        return slab.raw[start : start + slab.buffer.bytes]
 
     def elements(self, name: str) -> Array:
         return self.slabs[name].elements
@@ -62,6 +68,8 @@ class Memory:
                 slab.raw.fill(poison)
             if name in tensors:
                 self.elements(name)[...] = tensors[name]
+            if slab.unpacked is not None:
+                self._inside(slab)[...] = _packed(slab.unpacked)
 
     def settle(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """The data as the buffers hold it: strides may lay several of an input's elements in one place."""
@@ -77,8 +85,11 @@ class Memory:
         for name, slab in self.slabs.items():
             background = poison if slab.buffer.writable else POISON
             if slab.elements is None:
-                start = slab.buffer.address - self.device.address(slab.raw)
-                slab.raw[start : start + slab.buffer.bytes] = background
+                self._inside(slab)[...] = background
+            elif slab.unpacked is not None:
+                if any_true(self._inside(slab) != _packed(slab.unpacked)):
+                    raise Failure(f"the input {name} was changed")
+                self._inside(slab)[...] = background
             else:
                 if slab.buffer.writable:
                     outputs[name] = slab.elements.copy()
@@ -91,6 +102,10 @@ class Memory:
                     f"byte {position} of {name} was written, and is not part of it (it has {slab.buffer.bytes})"
                 )
         return outputs
+
+
+def _packed(unpacked: Array) -> Array:
+    return unpacked[0::2] & 15 | unpacked[1::2] << 4
 
 
 def repeated_byte(byte: int, like: Array) -> Array:

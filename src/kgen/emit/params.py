@@ -42,7 +42,8 @@ class Params:
         return f"divide({numerator}, {inverse})"
 
     def pointer(self, name: str, access: Access, writable: bool = False) -> str:
-        return self._add(name, f"{'' if writable else 'const '}{access.dtype}*", 8, access.pointer)
+        member = self._add(name, f"{'' if writable else 'const '}{access.dtype}*", 8, access.pointer)
+        return f"packed({member})" if access.dtype.is_packed else member
 
     def scalar(self, node: Param) -> str:
         return self._add("scalar", node.dtype.name, node.dtype.bytes, ScalarArgument(node.name, node.dtype))

@@ -28,12 +28,12 @@ def widest_run(holds: Assume, main: Access | None, others: Iterable[Access], alo
 
 
 def load_text(assume: Assume, indices: Indices, name: str, access: Access, along: Loop | None, width: int) -> str:
-    address = indices.address(name, access)
+    address, kind = indices.address(name, access), "_packed" if access.dtype.is_packed else ""
     if width > 1 and access.stride(along) == ZERO:
-        return f"repeat<{width}>(load<1>({address}))"
+        return f"repeat<{width}>(load{kind}<1>({address}))"
     if assume(access.aligned(along, width)):
-        return f"load<{width}>({address})"
-    return f"gather<{width}>({address}, {indices.params.offset(f'{name}_step', access.stride(along))})"
+        return f"load{kind}<{width}>({address})"
+    return f"gather{kind}<{width}>({address}, {indices.params.offset(f'{name}_step', access.stride(along))})"
 
 
 def store_text(

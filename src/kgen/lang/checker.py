@@ -106,6 +106,8 @@ def _tensor(declaration: syntax.Operand | syntax.Output, axes: tuple[syntax.Axis
 
 
 def _result(builder: GraphBuilder, out: syntax.Output, tensor: Tensor) -> Node:
+    if tensor.dtype.is_packed:
+        raise Error(f"{out.name} cannot be {tensor.dtype}: 4-bit types are for inputs", out.at, "store it as s8 or u8")
     node = builder.definition(out.name, out.at)
     if extra := [dim for dim in node.dims if dim not in tensor.dims]:
         raise Error(

@@ -10,7 +10,7 @@ from kgen.model.graph import Load, Node, Product, Reduce, uncast, walk
 from kgen.model.program import Program
 from kgen.normal.loops import Access, Dimensions, Group, Merger, innermost
 from kgen.symbolic import ONE, Int, Values
-from kgen.tables.dtypes import BF16, F16, DType
+from kgen.tables.dtypes import BF16, F16, S8, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +133,7 @@ def assemble(
 def _operand_types(a: DType, b: DType, accumulator: DType) -> tuple[DType, DType]:
     """The narrowest types that hold the operands exactly and that hardware multiplies with each other."""
     if accumulator.bits == 32:
+        a, b = (S8 if dtype.is_packed else dtype for dtype in (a, b))
         if a.bits == b.bits == 8 and a.is_float == b.is_float and "bool" not in (a.kind, b.kind):
             return a, b
         for half in (F16, BF16) if accumulator.is_float else ():

@@ -11,7 +11,7 @@ class DType:
     name: str
     bits: int
     kind: Literal["float", "signed", "unsigned", "bool"]
-    numpy: str  # its name in NumPy or ml_dtypes
+    numpy: str  # the type in NumPy or ml_dtypes that holds one element
     mantissa_bits: int = 0  # as stored, without the leading one
     exponent_bias: int = 0
     largest_float: float = 0.0
@@ -21,6 +21,11 @@ class DType:
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether memory holds two elements to a byte, the first in the low bits."""
+        return self.bits == 4
 
     @property
     def bytes(self) -> int:
@@ -80,10 +85,12 @@ S64 = DType("s64", 64, "signed", "int64")
 S32 = DType("s32", 32, "signed", "int32")
 S8 = DType("s8", 8, "signed", "int8")
 U8 = DType("u8", 8, "unsigned", "uint8")
+S4 = DType("s4", 4, "signed", "int8")
+U4 = DType("u4", 4, "unsigned", "uint8")
 BOOL = DType("bool", 8, "bool", "bool")
 
 _FLOATS = (F64, F32, F16, BF16, F8E4M3, F8E5M2, F8E4M3FNUZ, F8E5M2FNUZ)
-DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, S64, S32, S8, U8, BOOL)}
+DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, S64, S32, S8, U8, S4, U4, BOOL)}
 
 # What tensor cores make of f32 under `math tf32`. No tensor has this type.
 TF32 = DType("tf32", 32, "float", "float32", 10, 127, 3.4011621342146535e38)
