@@ -1,13 +1,25 @@
 """An instance and its plan while they are being lowered."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from kgen.emit.params import Params
 from kgen.emit.templates import render
 from kgen.errors import Unsupported
 from kgen.normal.loops import Access
-from kgen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Instance, Launch, Plan, Pointer, Tiling
+from kgen.plan import (
+    WORKSPACE,
+    WORKSPACE_ALIGNMENT,
+    Field,
+    Instance,
+    Launch,
+    Plan,
+    Pointer,
+    TensorMap,
+    Tiling,
+    misalignment,
+)
 from kgen.symbolic import ONE, ZERO, Int, Values, round_up
 from kgen.tables.matrix import Instruction
 from kgen.tables.targets import Target
@@ -19,8 +31,10 @@ INDEX_LIMIT = (1 << 31) - (1 << 20)
 class Draft:
     """Decisions look at one problem's values; `assume` and `require` record what they relied on, for all others."""
 
-    def __init__(self, target: Target, values: Values) -> None:
+    def __init__(self, target: Target, values: Values, wide: bool = False) -> None:
         self.target, self.values = target, values
+        self._wide = wide
+        self._temporaries: dict[str, Pointer] = {}
         self.label = ""  # starts the instance's name
         self.tilings: list[Tiling] = []
         self._conditions: dict[Int, None] = {}
@@ -31,7 +45,8 @@ class Draft:
 
     def assume(self, conditions: Iterable[Int]) -> bool:
         """Whether all the conditions hold. If so, the plan accepts only problems for which they do."""
-        conditions = list(conditions)
+        aligned = {misalignment(name).name: ZERO for name in self._temporaries}
+        conditions = [condition.substitute(aligned) if aligned else condition for condition in conditions]
         if not all(condition(self.values) for condition in conditions):
             return False
         self._conditions |= dict.fromkeys(condition for condition in conditions if condition != ONE)
@@ -44,12 +59,25 @@ class Draft:
 
     def params(self, accesses: Iterable[Access]) -> Params:
         """The parameters of a kernel with these accesses: offsets have 32 bits unless a buffer needs more."""
-        return Params(wide=not self.assume(access.span.at_most(INDEX_LIMIT) for access in accesses))
+        return Params(wide=self._wide or not self.assume(access.span.at_most(INDEX_LIMIT) for access in accesses))
 
     def scratch(self, size_bytes: Int) -> Pointer:
         pointer = Pointer(WORKSPACE, self._workspace_bytes)
         self._workspace_bytes += round_up(size_bytes, WORKSPACE_ALIGNMENT)
         return pointer
+
+    def temporary(self, tensor: str, size_bytes: Int) -> None:
+        """Keep a tensor that the caller does not know of in the workspace."""
+        self._temporaries[tensor] = self.scratch(size_bytes)
+        self.values = {**self.values, misalignment(tensor).name: 0}
+
+    def _placed(self, field: Field) -> Field:
+        value = field.value
+        pointer = value.base if isinstance(value, TensorMap) else value
+        if not isinstance(pointer, Pointer) or pointer.buffer not in self._temporaries:
+            return field
+        moved = Pointer(WORKSPACE, self._temporaries[pointer.buffer].offset_bytes + pointer.offset_bytes)
+        return replace(field, value=replace(value, base=moved) if isinstance(value, TensorMap) else moved)
 
     def instruction(self, name: str, instruction: Instruction) -> str:
         """The name of the wrapper that issues a matrix instruction."""
@@ -71,7 +99,7 @@ class Draft:
         self.require([blocks.at_most(INDEX_LIMIT)])
         if any(launch.entry == f"kgen_{name}" for launch in self._launches):
             name = f"{name}_{len(self._launches)}"
-        launch = Launch(f"kgen_{name}", params.fields, blocks, threads, shared_bytes, cluster)
+        launch = Launch(f"kgen_{name}", tuple(map(self._placed, params.fields)), blocks, threads, shared_bytes, cluster)
         self._launches.append(launch)
         self._texts.append(render(template, name=name, launch=launch, target=self.target, **context))
 

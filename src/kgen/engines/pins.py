@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from kgen.engines.schedule import KnobKind, Knobs, format_knob
+from kgen.engines.schedule import AUTO, COMMON_KNOBS, KnobKind, Knobs, format_knob
 from kgen.engines.shapes import shapes
 from kgen.errors import Error, suggest
 from kgen.model import syntax
@@ -17,7 +17,7 @@ def pinned(kernel: syntax.Kernel, target: Target) -> list[Knobs]:
     """One set of pins for each instance that the kernel asks for on this target; an empty one if it asks for none."""
     lines = [line for line in kernel.schedules if not line.targets or any(map(target.is_called, line.targets))]
     return [
-        dict(zip((knob.name for knob in line.knobs), values, strict=True))
+        {knob.name: value for knob, value in zip(line.knobs, values, strict=True) if value != AUTO}
         for line in lines
         for values in itertools.product(*(knob.options for knob in line.knobs))
     ] or [{}]
@@ -31,8 +31,8 @@ def check_schedule(line: syntax.Schedule) -> None:
     if math.prod(len(knob.options) for knob in line.knobs) > MAX_ALTERNATIVES:
         raise Error(f"this line asks for more than {MAX_ALTERNATIVES:,} instances", line.at, "list fewer alternatives")
     engines = [engine for shape in shapes() for engine in shape.engines]
-    kinds: dict[str, list[KnobKind]] = {"engine": [tuple(engine.name for engine in engines)]}
-    for name, kind in (item for engine in engines for item in engine.knobs.items()):
+    kinds: dict[str, list[KnobKind]] = {"engine": [(*(engine.name for engine in engines), AUTO)]}
+    for name, kind in (item for engine in engines for item in {**engine.knobs, **COMMON_KNOBS}.items()):
         kinds.setdefault(name, []).append(kind)
     for index, knob in enumerate(line.knobs):
         if knob.name not in kinds:

@@ -14,6 +14,9 @@ Knobs = Mapping[str, KnobValue]
 # What a knob takes: that many positive numbers (1 is a plain number, 3 a shape such as 64x64x32), or one of some words.
 KnobKind = int | tuple[str, ...]
 YES_NO = ("no", "yes")
+AUTO = "auto"  # as an engine: kgen's own choice, beside the kernel's other schedules
+# What every engine takes. `offsets=wide` gives offsets 64 bits, so that one instance serves tensors of any size.
+COMMON_KNOBS: Mapping[str, KnobKind] = {"offsets": ("wide",)}
 
 
 def format_knob(value: KnobValue) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kgen.engines.draft import Draft
 from kgen.engines.pins import describe, fits
-from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request, format_knobs
+from kgen.engines.schedule import COMMON_KNOBS, Candidate, Engine, Knobs, Rejection, Request, format_knobs
 from kgen.engines.shapes import shape_of
 from kgen.engines.tuning import StaleTuningWarning, look_up
 from kgen.errors import Unsupported
@@ -23,9 +23,11 @@ class Survey:
     rejections: list[tuple[str, Rejection]]
 
     def lower(self, engine: str, candidate: Candidate) -> Choice:
-        draft = Draft(self.request.target, self.request.values)
+        common = {name: value for name, value in self.request.pins.items() if name in COMMON_KNOBS}
+        draft = Draft(self.request.target, self.request.values, wide="offsets" in common)
         candidate.lower(draft)
-        return Choice(*draft.finish(engine), format_knobs({"engine": engine, **candidate.knobs}), candidate.estimate_us)
+        schedule = format_knobs({"engine": engine, **candidate.knobs, **common})
+        return Choice(*draft.finish(engine), schedule, candidate.estimate_us)
 
     def best(self) -> Choice:
         if self.candidates:
@@ -82,5 +84,5 @@ def _misfits(engine: Engine, pins: Knobs) -> list[Rejection]:
     return [
         Rejection({}, f"its {name} is {describe(engine.knobs[name])}" if name in engine.knobs else f"it has no {name}")
         for name, value in pins.items()
-        if name != "engine" and not (name in engine.knobs and fits(value, engine.knobs[name]))
+        if name not in ("engine", *COMMON_KNOBS) and not (name in engine.knobs and fits(value, engine.knobs[name]))
     ]
