@@ -1,0 +1,143 @@
+"""Writes one oneDNN matmul as a kernel and a size, in oneDNN's order of operations."""
+
+import functools
+import string
+from dataclasses import dataclass
+
+from kgen.errors import Unsupported
+from kgen.importers.benchdnn import post_ops
+from kgen.importers.benchdnn.case import Case, Eltwise, Quantity
+from kgen.importers.benchdnn.draft import Draft, call
+from kgen.importers.benchdnn.layouts import Frame, axis_order, frames, masked, table_axes
+from kgen.model.syntax import Expr, Kernel, Name, Number, Output, Setting
+from kgen.tables.dtypes import BF16, DTYPES, F16, F32, DType, promote
+
+_TENSORS = ("src", "wei", "dst")
+
+
+@dataclass(frozen=True)
+class _Factor:
+    """An operand of the product, with its zero point and any scale that varies along k."""
+
+    value: Expr
+    stored: DType
+    dtype: DType
+    outer_scale: Expr | None  # constant along k, so applied after the sum
+
+
+def lower(case: Case) -> tuple[Kernel, tuple[Setting, ...]]:
+    _check_runtime_dims(case)
+    draft, frame = Draft(), frames(case)
+    for index, name in enumerate(_TENSORS[:2]):
+        draft.tensor(name, case.dtypes[index], frame[name], case.tags[index], case.strides[index])
+    axes = draft.axes("dst", frame["dst"], case.dst_tag, case.strides[2])
+    factors = [_factor(draft, case, name, frame[name]) for name in _TENSORS[:2]]
+    _check_accumulation(case, factors)
+    product, math = _product(case, factors)
+    value = _epilogue(draft, case, product, factors, frame["dst"])
+    kernel = Kernel(
+        "_".join([*_signature(case), *draft.features, *math]),
+        tuple(sorted(draft.operands.values(), key=lambda operand: operand.axes is None)),
+        (Output("dst", case.dtypes[2], axes, value),),
+        tuple(draft.lets.values()),
+        tuple(map(Name, math)),
+    )
+    dimensions = (*frame["dst"], frame["src"][-1])
+    sizes = {name: extent for dim in dimensions if dim for name, extent in dim.parts.items()}
+    return kernel, tuple(Setting(*item) for item in (*sizes.items(), *draft.values.items()))
+
+
+def _signature(case: Case) -> list[str]:
+    orders = [
+        "".join(string.ascii_lowercase[axis] for axis in axis_order(tag, strides, case.rank, name))
+        for tag, strides, name in zip(case.tags, case.strides, _TENSORS, strict=True)
+    ]
+    return [
+        *(case.dtypes if len(set(case.dtypes)) > 1 else case.dtypes[:1]),
+        *(orders[:2] if string.ascii_lowercase.startswith(orders[2]) else orders),
+        *(["strided"] if any(case.strides) else []),
+        *(["broadcast"] if case.src[:-2] != case.wei[:-2] else []),
+        *(["scaled"] if case.scales or case.output_scale else []),
+        *(["zp"] if case.zero_points else []),
+    ]
+
+
+def _of(quantities: tuple[Quantity, ...], tensor: str) -> Quantity | None:
+    return next((quantity for quantity in quantities if quantity.argument == tensor), None)
+
+
+def _declare(draft: Draft, name: str, quantity: Quantity, frame: Frame) -> Name:
+    if quantity.mask != 0:
+        return draft.declare(name, quantity.dtype, table_axes(quantity, frame))
+    neutral = 0 if name.endswith("_zp") else 1
+    return draft.scalar(name, neutral if quantity.value is None else quantity.value, quantity.dtype)
+
+
+def _factor(draft: Draft, case: Case, tensor: str, frame: Frame) -> _Factor:
+    value: Expr = Name(tensor)
+    dtype = stored = DTYPES[case.dtypes[_TENSORS.index(tensor)]]
+    if zero_point := _of(case.zero_points, tensor):
+        value, dtype = call("-", value, _declare(draft, f"{tensor}_zp", zero_point, frame)), dtype.work
+    if not (scale := _of(case.scales, tensor)):
+        return _Factor(value, stored, dtype, None)
+    factor = _declare(draft, f"{tensor}_scale", scale, frame)
+    if table_axes(scale, frame)[-1 if tensor == "src" else -2].dims:
+        return _Factor(call("*", value, factor), stored, promote(dtype, F32), None)
+    return _Factor(value, stored, dtype, factor)
+
+
+def _product(case: Case, factors: list[_Factor]) -> tuple[Expr, tuple[str, ...]]:
+    """The matmul, rounding as much as fpmath permits, and the `math` modes that go with it."""
+    mode, to_integers = case.fpmath
+    values = [factor.value for factor in factors]
+    floats = [factor.stored for factor in factors if factor.stored.is_float]
+    if mode == "strict" or not floats or not (to_integers or len(floats) == 2):
+        return call("matmul", *values), ()
+    for half in (BF16, F16):
+        if mode in (half.name, "any") and all(map(half.holds, floats)):
+            rounded = (f.value if half.holds(f.dtype) else call(half.name, f.value) for f in factors)
+            return call("matmul", *rounded), ()
+    # Every mode allows a type that is wider than the one it names, and tf32 is wider than f16 and bf16.
+    dtypes = [factor.dtype for factor in factors]
+    return call("matmul", *values), ("tf32",) if F32 in dtypes and promote(*dtypes) == F32 else ()
+
+
+def _epilogue(draft: Draft, case: Case, product: Expr, factors: list[_Factor], dst: Frame) -> Expr:
+    scales = [factor.outer_scale for factor in factors if factor.outer_scale]
+    x = functools.reduce(lambda left, right: call("*", left, right), [*scales, product])
+    is_float = bool(scales) or any(factor.dtype.is_float for factor in factors)
+    if case.bias_dtype:
+        draft.features.append("bias")
+        x = call("+", x, draft.tensor("bias", case.bias_dtype, masked(dst, case.bias_mask)))
+        is_float |= DTYPES[case.bias_dtype].is_float
+    if case.output_scale:
+        x, is_float = call("*", x, _declare(draft, "output_scale", case.output_scale, dst)), True
+    if not is_float and set(case.post_ops) - {Eltwise("relu")}:
+        x = call("f32", x)  # post-ops work in f32, where s32 could overflow
+    for op in case.post_ops:
+        x = post_ops.apply(draft, op, x, dst, case.dtypes[2])
+    if scale := _of(case.scales, "dst"):
+        x = call("*", x, call("/", Number(1), _declare(draft, "dst_scale", scale, dst)))
+    if zero_point := _of(case.zero_points, "dst"):
+        x = call("+", x, _declare(draft, "dst_zp", zero_point, dst))
+    return x
+
+
+def _check_accumulation(case: Case, factors: list[_Factor]) -> None:
+    """`relaxed` and `any` only permit less than kgen gives."""
+    used = promote(*(factor.dtype for factor in factors)).name
+    if case.accumulation not in ("strict", "relaxed", "any", used):
+        raise Unsupported(f"kgen accumulates these types in {used}, not {case.accumulation}")
+
+
+def _check_runtime_dims(case: Case) -> None:
+    """All of kgen's sizes are run-time arguments, so only what benchdnn refuses matters."""
+    src, wei = case.runtime_masks
+    rows, columns = 1 << (case.rank - 2), 1 << (case.rank - 1)
+    batch = rows - 1
+    if src & batch != wei & batch or bool(src & columns) != bool(wei & rows):
+        raise Unsupported("invalid in benchdnn too: src and wei disagree on which sizes are given at run time")
+    masks = (src, wei, src & (batch | rows) | wei & columns)
+    for name, mask, tag, strides in zip(_TENSORS, masks, case.tags, case.strides, strict=True):
+        if mask and tag == "any" and not strides:
+            raise Unsupported(f"invalid in benchdnn too: {name} has run-time sizes, and neither a tag nor strides")

@@ -1,0 +1,88 @@
+"""Splits a batch file into tokens, and follows its includes."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kgen.errors import Error, Location
+from kgen.reading import MAX_SPEC_BYTES, read_text
+
+MAX_INCLUDE_DEPTH = 32
+MAX_INCLUDES = 10_000
+MAX_TOKENS = 500_000
+_WORD = re.compile(r"\S+")
+_INCLUDE = "--batch="
+
+
+class Token(NamedTuple):
+    text: str
+    place: tuple[str, int, int, str]  # a Location's fields; few tokens ever need one
+
+    @property
+    def at(self) -> Location:
+        return Location(*self.place)
+
+
+def split(text: str, file: str) -> Iterator[Token]:
+    """A token that ends in a backslash is glued to the next, and so is the one before a lone backslash."""
+    pieces: list[str] = []
+    place, glued = (file, 1, 1, ""), False
+    for number, line in enumerate(text.split("\n"), start=1):
+        for match in _WORD.finditer(line):
+            word = match[0]
+            if word[0] == "#":
+                break
+            if pieces and not glued and word != "\\":
+                yield Token("".join(pieces), place)
+                pieces = []
+            if not pieces:
+                place = (file, number, match.start() + 1, line)
+            glued = word[-1] == "\\"
+            if word != "\\":
+                pieces.append(word.removesuffix("\\"))
+    if pieces:
+        yield Token("".join(pieces), place)
+
+
+class Stream:
+    """The tokens of a file, with those of each included file in place of its `--batch`."""
+
+    def __init__(self) -> None:
+        self._open: list[Path] = []
+        self._folders: dict[Path, None] = {}
+        self._tokens = self._includes = self._characters = 0
+
+    def read(self, path: Path, text: str) -> Iterator[Token]:
+        self._characters += len(text)
+        if self._characters > MAX_SPEC_BYTES:
+            cause = f"with its includes, the batch file is larger than {MAX_SPEC_BYTES >> 20} MiB"
+            raise Error(cause, Location(str(path)), "build it in parts")
+        self._open.append(path.resolve())
+        self._folders[path.parent] = None
+        for token in split(text, str(path)):
+            self._tokens += 1
+            if self._tokens > MAX_TOKENS:
+                raise Error(f"there are more than {MAX_TOKENS:,} options and problems", token.at, "build it in parts")
+            if token.text[: len(_INCLUDE)].lower() == _INCLUDE:
+                included = self._find(token, path)
+                yield from self.read(included, read_text(included, MAX_SPEC_BYTES))
+            else:
+                yield token
+        self._open.pop()
+
+    def _find(self, token: Token, including: Path) -> Path:
+        name = token.text[len(_INCLUDE) :]
+        self._includes += 1
+        if self._includes > MAX_INCLUDES:
+            raise Error(f"there are more than {MAX_INCLUDES:,} includes", token.at, "build the file in parts")
+        if len(self._open) > MAX_INCLUDE_DEPTH:
+            raise Error(f"includes nest more than {MAX_INCLUDE_DEPTH} deep", token.at, "include the files side by side")
+        candidates = (folder / name.replace("\\", "/") for folder in (including.parent, *self._folders, Path()))
+        found = next(filter(os.path.isfile, candidates), None)
+        if found is None:
+            raise Error(f"cannot find the batch file {name!r}", token.at, f"put it beside {including.name}")
+        if found.resolve() in self._open:
+            raise Error(f"{name} includes itself", token.at, "remove the --batch that closes the cycle")
+        return found
