@@ -1,10 +1,12 @@
 """What a user is told when something is wrong."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _SHOWN_COLUMNS = 160
+_SHOWN_ERRORS = 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,30 @@ def raise_all(errors: Iterable[Error]) -> None:
         raise Error("\n".join(distinct))
     for error in distinct.values():
         raise error
+
+
+class Errors:
+    """Gathers the errors of one file, up to as many as anyone would read."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, Error] = {}
+
+    def add(self, error: Error, at: Location) -> None:
+        """`at` is for an error that has no place of its own."""
+        located = Error(error.cause, error.at or at, error.hint)
+        self._found[str(located)] = located
+        if len(self._found) >= _SHOWN_ERRORS:
+            raise_all([*self._found.values(), Error(f"{at.file}: stopped after {_SHOWN_ERRORS} errors")])
+
+    @contextlib.contextmanager
+    def at(self, at: Location) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.add(error, at)
+
+    def check(self) -> None:
+        raise_all(self._found.values())
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -25,6 +25,6 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     return text
 
 
-def check_problem_count(count: int, at: Location) -> None:
+def check_problem_count(count: int, at: Location | None = None) -> None:
     if count > MAX_PROBLEMS:
         raise Error(f"this makes more than {MAX_PROBLEMS:,} problems", at, "list fewer, or build them in parts")

@@ -45,4 +45,6 @@ class Draft:
 
     def _unused(self, name: str) -> str:
         candidates = itertools.chain([name], (f"{name}{serial}" for serial in itertools.count(2)))
-        return next(candidate for candidate in candidates if candidate not in self.operands and candidate not in self.lets)
+        return next(
+            candidate for candidate in candidates if candidate not in self.operands and candidate not in self.lets
+        )

@@ -27,6 +27,8 @@ class _Factor:
 
 def lower(case: Case) -> tuple[Kernel, tuple[Setting, ...]]:
     _check_runtime_dims(case)
+    if DTYPES[case.dtypes[2]].bits < 8:
+        raise Unsupported(f"kgen reads {case.dtypes[2]} and cannot write it")
     draft, frame = Draft(), frames(case)
     for index, name in enumerate(_TENSORS[:2]):
         draft.tensor(name, case.dtypes[index], frame[name], case.tags[index], case.strides[index])
@@ -60,6 +62,13 @@ def _signature(case: Case) -> list[str]:
         *(["scaled"] if case.scales or case.output_scale else []),
         *(["zp"] if case.zero_points else []),
     ]
+
+
+def _bias_word(case: Case) -> str:
+    columns = 1 << (case.rank - 1)
+    words = {0: "scalar_bias", columns // 2: "row_bias", columns: "bias", 2 * columns - 1: "full_bias"}
+    mask = case.bias_mask % (2 * columns)
+    return words.get(mask, f"bias{mask}")
 
 
 def _of(quantities: tuple[Quantity, ...], tensor: str) -> Quantity | None:
@@ -107,7 +116,7 @@ def _epilogue(draft: Draft, case: Case, product: Expr, factors: list[_Factor], d
     x = functools.reduce(lambda left, right: call("*", left, right), [*scales, product])
     is_float = bool(scales) or any(factor.dtype.is_float for factor in factors)
     if case.bias_dtype:
-        draft.features.append("bias")
+        draft.features.append(_bias_word(case))
         x = call("+", x, draft.tensor("bias", case.bias_dtype, masked(dst, case.bias_mask)))
         is_float |= DTYPES[case.bias_dtype].is_float
     if case.output_scale:

@@ -62,7 +62,16 @@ _FORMER = {"cfg": ("dt", Option("dtypes", values.configuration)), "bia_dt": ("bi
 # These say how benchdnn runs, and not what it computes.
 _OF_THE_RUN = (
     *("allow-enum-tags-only", "attr-same-pd-check", "canonical", "check-ref-impl", "cold-cache", "cpu-isa-hints"),
-    *("ctx-exe", "ctx-init", "engine", "execution-mode", "fast-ref", "fast-ref-gpu", "fix-times-per-prb", "global-impl"),
+    *(
+        "ctx-exe",
+        "ctx-init",
+        "engine",
+        "execution-mode",
+        "fast-ref",
+        "fast-ref-gpu",
+        "fix-times-per-prb",
+        "global-impl",
+    ),
     *("global-skip-impl", "impl", "matmul", "max-ms-per-prb", "mem-check", "memory-kind", "mode", "mode-modifier"),
     *("num-streams", "perf-template", "repeats-per-prb", "skip-impl", "start", "stream-kind", "summary", "verbose"),
 )
