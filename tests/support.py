@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
+
+from kgen.check.data import decode, encode
 from kgen.check.edges import edge_sizes
+from kgen.check.memory import Memory
 from kgen.check.validate import validate
 from kgen.engines.pins import pinned
 from kgen.engines.select import choose
@@ -32,3 +36,12 @@ def check(device, text, target="sm_90a", edges=True):
         for sizes in (problem.sizes, *extra):
             validate(device, problem.program, choice, sizes, problem.scalars)
     return [choice for _, choice in chosen]
+
+
+def compute(device, problem, choice, offsets=None, **arrays):
+    """Run an instance on given arrays, between guard bands. Returns its outputs as float64."""
+    program = problem.program
+    memory = Memory(device, program, problem.sizes, choice, offsets, np)
+    tensors = {name: encode(values, program.tensors[name].dtype) for name, values in arrays.items()}
+    outputs = memory.run(choice, problem.scalars, tensors)
+    return {name: decode(np, bits, program.tensors[name].dtype) for name, bits in outputs.items()}

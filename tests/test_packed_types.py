@@ -47,8 +47,7 @@ def test_the_first_element_is_in_the_low_bits():
     ((problem, choice),) = choices(text)
     memory = Memory(Emulator(), problem.program, problem.sizes, choice)
     memory.fill({"w": np.array([1, -2, 7], np.int8).view(np.uint8)})
-    raw = memory.slabs["w"].raw
-    assert list(raw[raw != 0xFF]) == [0xE1, 0xF7]
+    assert list(memory.raw("w")) == [0xE1, 0xF7]
 
 
 def test_an_output_cannot_be_packed():

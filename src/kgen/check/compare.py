@@ -1,12 +1,17 @@
 """Compares an output with the reference, element by element and as a whole."""
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from kgen.check.bounds import align_axes
 from kgen.check.data import decode
 from kgen.check.masks import first_true
-from kgen.check.reference import Reference, Window, before_conversion
+from kgen.check.memory import element_name
+from kgen.check.reference import Reference, before_conversion
 from kgen.errors import Failure
 from kgen.model.graph import Cast, Load, Node
 from kgen.model.program import Tensor
@@ -15,56 +20,96 @@ from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to, saturate, spacing
 
 
-def compare(reference: Reference, tensor: Tensor, node: Node, bits: Array) -> float:
-    """The worst error as a share of its bound. Raises `Failure` at the first wrong element."""
+@dataclass(frozen=True)
+class Bits:
+    """An output that is a copy: it keeps every bit, a NaN's too."""
+
+    bits: Array
+
+
+@dataclass(frozen=True)
+class Interval:
+    """What a part of an output may be."""
+
+    part: tuple[slice, ...]
+    exact: Array
+    low: Array
+    high: Array
+    bound: Array | None = None  # on the error before the output is rounded
+    allowed_squares: float = 0.0  # on the sum of the squares of those errors
+
+
+Expected = Bits | Interval
+
+
+def expectations(reference: Reference, tensor: Tensor, node: Node) -> Iterator[Expected]:
+    """They are worked out one at a time, so that a large output's need not all fit in memory."""
     xp, dtype = reference.xp, tensor.dtype
     if isinstance(node, Load):
-        return _compare_bits(xp, tensor, bits, align_axes(reference.tensors[node.tensor], node.dims, tensor.dims))
-    worst = excess_squares = allowed_squares = 0.0
-    for window in reference.windows(tensor.dims) if bits.size else ():
+        yield Bits(align_axes(reference.tensors[node.tensor], node.dims, tensor.dims))
+        return
+    for window in reference.windows(tensor.dims) if all(reference.sizes[dim] for dim in tensor.dims) else ():
         if isinstance(node, Cast) and not node.wraps and dtype != BOOL:
             value = before_conversion(xp, node, reference.value(node.args[0], window)).aligned(tensor.dims)
         else:
             value = reference.value(node, window).aligned(tensor.dims)
-        got = decode(xp, bits[(*(window.get(dim, slice(None)) for dim in tensor.dims), ...)], dtype)
+        part = tuple(window.get(dim, slice(0, None)) for dim in tensor.dims)
         exact = saturate(xp, value.exact, dtype)
-        bound = xp.where(xp.isfinite(value.exact), value.slack.worst, 0.0) if value.slack else 0.0
+        if value.slack is None:
+            rounded = round_to(xp, exact, dtype)
+            yield Interval(part, exact, rounded, rounded)
+            continue
+        finite = xp.isfinite(value.exact)
+        bound, typical = (xp.where(finite, x, 0.0) for x in (value.slack.worst, value.slack.typical))
         # A right kernel rounds some number within the bound, so its result lies between the roundings of the two ends.
-        if dtype == BOOL:
-            low, high = exact - bound, exact + bound
-        elif value.slack:
-            low, high = (round_to(xp, value.exact + sign * bound, dtype) for sign in (-1, 1))
-        else:
-            low = high = round_to(xp, exact, dtype)
-        right = ((low <= got) & (got <= high)) | (xp.isnan(got) & xp.isnan(exact))
+        ends = (value.exact - bound, value.exact + bound)
+        low, high = ends if dtype == BOOL else (round_to(xp, end, dtype) for end in ends)
+        count = math.prod(len(range(reference.sizes[dim])[cut]) for dim, cut in zip(tensor.dims, part, strict=True))
+        yield Interval(part, exact, low, high, bound, _squares(xp.fmax(typical, 0.0)) * count / typical.size)
+
+
+def compare(xp: Any, tensor: Tensor, bits: Array, expected: Iterable[Expected]) -> float:
+    """The worst error as a share of its bound. Raises `Failure` at the first wrong element."""
+    worst = excess_squares = allowed_squares = 0.0
+    witness = ""
+    for piece in expected:
+        if isinstance(piece, Bits):
+            return _compare_bits(xp, tensor, bits, piece.bits)
+        got = decode(xp, bits[(*piece.part, ...)], tensor.dtype)
+        right = ((piece.low <= got) & (got <= piece.high)) | ((got != got) & (piece.exact != piece.exact))
         if (position := first_true(~right)) is not None:
-            found, wanted, least, most = (
-                float(xp.broadcast_to(x, got.shape)[position]) for x in (got, exact, low, high)
-            )
+            least, most = (float(xp.broadcast_to(end, got.shape)[position]) for end in (piece.low, piece.high))
             allowed = f"{least!r}" if least == most or math.isnan(least) else f"{least!r} to {most!r}"
-            where = element_name(tensor, position, window)
-            raise Failure(f"{where} is {found!r}; the reference is {wanted!r}, which allows {allowed}")
-        if value.slack:
-            # The error that the output's own rounding does not explain.
-            excess = xp.where(xp.isfinite(got), xp.fmax(xp.abs(got - exact) - spacing(xp, got, dtype) * 0.5, 0.0), 0.0)
-            worst = max(worst, float(xp.fmax(excess / bound, 0.0).max()))
-            typical = xp.where(xp.isfinite(got), xp.fmax(value.slack.typical, 0.0), 0.0)
-            excess_squares += float((excess * excess).sum())
-            allowed_squares += float((typical * typical).sum())
+            raise Failure(f"{_describe(xp, tensor, piece, got, position)}, which allows {allowed}")
+        if piece.bound is None:
+            continue
+        # The error that the output's own rounding does not explain.
+        excess = xp.fmax(xp.abs(got - piece.exact) - spacing(xp, got, tensor.dtype) * 0.5, 0.0)
+        excess = xp.where(xp.isfinite(got), excess, 0.0)
+        shares = xp.fmax(excess / piece.bound, 0.0)
+        worst, squares = max(worst, float(shares.max())), _squares(excess)
+        if squares > piece.allowed_squares and not witness:
+            farthest = tuple(map(int, np.unravel_index(int(shares.argmax()), got.shape)))
+            witness = _describe(xp, tensor, piece, got, farthest)
+        excess_squares, allowed_squares = excess_squares + squares, allowed_squares + piece.allowed_squares
     if excess_squares > allowed_squares:
-        norms = f"{math.sqrt(excess_squares):.3g}, and {math.sqrt(allowed_squares):.3g} is allowed"
-        raise Failure(f"{tensor.name} is less accurate than its types promise: the norm of its error is {norms}")
+        norms = f"the norm of its error is {math.sqrt(excess_squares):.3g}, over {math.sqrt(allowed_squares):.3g}"
+        raise Failure(f"{witness}; {tensor.name} is less accurate than its types promise: {norms}")
     return max(min(worst, 1.0), math.sqrt(excess_squares / allowed_squares) if excess_squares else 0.0)
+
+
+def _squares(x: Array) -> float:
+    return float((x * x).sum())
+
+
+def _describe(xp: Any, tensor: Tensor, piece: Interval, got: Array, position: tuple[int, ...]) -> str:
+    name = element_name(tensor, tuple(cut.start + index for cut, index in zip(piece.part, position, strict=True)))
+    wanted = float(xp.broadcast_to(piece.exact, got.shape)[position])
+    return f"{name} is {float(got[position])!r}; the reference is {wanted!r}"
 
 
 def _compare_bits(xp: Any, tensor: Tensor, bits: Array, expected: Array) -> float:
     if (position := first_true(bits != expected)) is not None:
         found, wanted = int(bits[position]), int(xp.broadcast_to(expected, bits.shape)[position])
-        raise Failure(f"{element_name(tensor, position, {})} has the bits {found:#x}; the reference has {wanted:#x}")
+        raise Failure(f"{element_name(tensor, position)} has the bits {found:#x}; the reference has {wanted:#x}")
     return 0.0
-
-
-def element_name(tensor: Tensor, position: tuple[int, ...], window: Window) -> str:
-    starts = (window[dim].start if dim in window else 0 for dim in tensor.dims)
-    indices = (f"{dim}={start + index}" for dim, start, index in zip(tensor.dims, starts, position, strict=True))
-    return f"{tensor.name}[{', '.join(indices)}]"

@@ -55,7 +55,7 @@ def _pool(xp: Any, dtype: DType, distribution: Distribution) -> Array:
         return xp.asarray(random.integers(0, 2, _POOL, np.uint8))
     if dtype.is_packed and distribution.kind != "whole":
         return xp.asarray(
-            encode(random.integers(distribution.positive or dtype.lowest, dtype.largest + 1, _POOL), dtype)
+            encode(random.integers(int(distribution.positive or dtype.lowest), int(dtype.largest) + 1, _POOL), dtype)
         )
     if distribution.kind == "bits":
         return xp.asarray(np.frombuffer(random.bytes(_POOL * dtype.bytes), bits_type(dtype)))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from kgen.check.data import Distribution, random_bits
 from kgen.check.reference import Reference
-from kgen.model.graph import Apply, Cast, Load, Node, walk
+from kgen.model.graph import Apply, Cast, Load, Node, Product, Reduce, walk
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
@@ -15,12 +15,29 @@ from kgen.tables.functions import Array
 
 _POSITIVE_ARGUMENT = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "pow": 0, "/": 1}
 _PROBE_ELEMENTS = 4096
+_LONG_SUM = 2048  # of more whole terms than this, a 16-bit output may round one away
+_MANY_OUTPUTS = 4096  # among so many sums, some are small by chance
+
+DataKind = Literal["normal", "whole", "cancelling", "bits"]
 
 
-def make_inputs(
-    xp: Any, program: Program, sizes: Values, scalars: Scalars, kind: Literal["normal", "whole", "bits"]
-) -> dict[str, Array]:
+def data_kinds(program: Program, sizes: Values) -> list[DataKind]:
+    """The sets of data that a problem is checked on."""
+    if all(isinstance(node, Load) for node in program.results):
+        return ["bits"]
+    if not any(isinstance(node, Product | Reduce) for node in program.nodes):
+        return ["normal"]
+    hides_a_term = any(tensor.dtype.bits < 32 for tensor in program.outputs) and any(
+        node.terms(sizes) > _LONG_SUM and node.over and math.prod(sizes[dim] for dim in node.dims) < _MANY_OUTPUTS
+        for node in program.products
+    )
+    return ["normal", "whole", "cancelling"] if hides_a_term else ["normal", "whole"]
+
+
+def make_inputs(xp: Any, program: Program, sizes: Values, scalars: Scalars, kind: DataKind) -> dict[str, Array]:
     """The bits of every tensor that is read, with an axis for each declared dimension."""
+    if kind == "cancelling":
+        return _cancelling(xp, program.products[0], sizes, make_inputs(xp, program, sizes, scalars, "whole"))
     positive = _must_be_positive(program)
     distributions = {name: Distribution(kind, positive=name in positive) for name in sorted(program.loaded)}
 
@@ -49,6 +66,21 @@ def make_inputs(
         if 0.6 < correction < 1.6:
             break
         gain *= correction
+    return tensors
+
+
+def _cancelling(xp: Any, node: Product, sizes: Values, tensors: dict[str, Array]) -> dict[str, Array]:
+    """Mirror the factors along a summed dimension, one of them negated, so that any lost term is all of the sum."""
+    dim = max(node.over, key=sizes.__getitem__)
+    half, negated = sizes[dim] // 2, False
+    for load in map(_main_load, node.args):
+        if load and dim in load.dims:
+            bits = xp.moveaxis(tensors[load.tensor], load.dims.index(dim), 0)
+            mirrored = bits[:half][::-1].copy()
+            if not negated and load.dtype.kind in ("float", "signed"):
+                sign = bits.dtype.type(1 << load.dtype.bits - 1)
+                mirrored, negated = mirrored ^ sign if load.dtype.is_float else -mirrored, True
+            bits[sizes[dim] - half :] = mirrored
     return tensors
 
 
