@@ -55,8 +55,8 @@ class Memory:
         return self._bytes[buffer.address - self._base :][: buffer.bytes]
 
     def _view(self, tensor: Tensor) -> Array:
-        flat = self._unpacked.get(tensor.name, self.raw(tensor.name)).view(bits_type(tensor.dtype))
-        flat = flat[: tensor.span(self.sizes)]
+        content = self._unpacked[tensor.name] if tensor.dtype.is_packed else self.raw(tensor.name)
+        flat = content.view(bits_type(tensor.dtype))[: tensor.span(self.sizes)]
         shape = [self.sizes[dim] for dim in tensor.dims]
         if tensor.is_dense or not flat.size:
             return flat.reshape(shape)
