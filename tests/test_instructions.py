@@ -1,13 +1,9 @@
 """A kernel and the emulator could share a misreading of an instruction, so each one is compared with the card."""
 
-import re
-
 import numpy as np
 import pytest
 from probes import HOPPER, PROBES
-from support import ROOT
 
-from kgen.emit.templates import render
 from kgen.runtime.emulator import Emulator
 from kgen.runtime.gpu import Gpu
 
