@@ -155,7 +155,8 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
         return syntax.Operand("", str(items[0]), items[1], at=self.locate(meta))
 
     def scalar_type(self, meta: Any, items: list[Any]) -> syntax.Operand:
-        return syntax.Operand("", str(items[0]), None, self.value(meta, items[1:]), at=self.locate(meta))
+        default = self.value(meta, items[1:]) if items[1:] else None
+        return syntax.Operand("", str(items[0]), None, default, at=self.locate(meta))
 
     def output_type(self, meta: Any, items: list[Any]) -> syntax.Output:
         return syntax.Output("", str(items[0]), items[1], items[2], at=self.locate(meta))
