@@ -1,5 +1,6 @@
 """Times work on the GPU. docs/performance.md describes the method."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -49,17 +50,19 @@ def race(
     `capture` records what a function launches as a graph, and returns a function that replays it on CuPy's current
     stream. Replays take turns, so that a drifting clock slows all contenders alike.
     """
-    graphs = []
     for calls in contenders:
         calls[0]()
-        count = max(len(calls), min(_MAX_LAUNCHES, int(_GRAPH_US / max(_elapsed_us(gpu, calls[0]), 1)) + 1))
+    # All graphs are equally long, so that the cost of starting one weighs on all contenders alike.
+    quickest_us = max(1, min(_elapsed_us(gpu, calls[0]) for calls in contenders))
+    count = max(*map(len, contenders), min(_MAX_LAUNCHES, int(_GRAPH_US / quickest_us) + 1))
 
-        def launch_all(calls: Sequence[Call] = calls, count: int = count) -> None:
-            for index in range(count):
-                calls[index % len(calls)]()
+    def launch_all(calls: Sequence[Call]) -> None:
+        for index in range(count):
+            calls[index % len(calls)]()
 
-        graphs.append((capture(launch_all) if capture else _capture(gpu, launch_all), count))
-    rounds = [[_elapsed_us(gpu, replay) / count for replay, count in graphs] for _ in range(1 + replays)]
+    record = capture or functools.partial(_capture, gpu)
+    graphs = [record(functools.partial(launch_all, calls)) for calls in contenders]
+    rounds = [[_elapsed_us(gpu, replay) / count for replay in graphs] for _ in range(1 + replays)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 

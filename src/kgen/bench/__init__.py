@@ -1,0 +1,1 @@
+"""Races kernels against the vendor libraries, which are reached through PyTorch."""

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+from typer import Option
+
+from kgen.cli import options
+
+
+def command(
+    paths: options.Paths,
+    only: options.Only = None,
+    compiled: Annotated[bool, Option("--compile", help="Race torch.compile too. It takes seconds a problem.")] = False,
+    target: options.TargetName = None,
+    jobs: options.Jobs = None,
+    out: options.Out = options.DEFAULT_OUT,
+    json_file: options.JsonFile = None,
+    timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
+    no_tuning: options.NoTuning = False,
+) -> None:
+    """Race cuBLASLt, cuDNN and PyTorch on the GPU, and check that they agree with kgen."""
+    import importlib.util
+
+    from kgen.bench import run, summary
+    from kgen.build import runs
+    from kgen.cli import display, settings
+    from kgen.errors import Error
+    from kgen.sources import load_paths
+
+    library = runs.only(load_paths(paths), only or ())
+    resolved = settings.resolve(target, options.DeviceChoice.GPU, out, jobs, timeout, not no_tuning)
+    if not importlib.util.find_spec("torch"):
+        raise Error("the peers are reached through PyTorch, which is not installed", hint="pip install 'kgen[torch]'")
+    results = run.bench(library, resolved, display.track, compiled)
+    figures = summary.summary(results["problems"])
+    try:
+        display.conclude(results | {"summary": figures}, json_file)
+    finally:
+        for line in summary.describe(figures):
+            display.console.print(line)
