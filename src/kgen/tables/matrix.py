@@ -57,8 +57,8 @@ def _mma_sync(
         targets,
         f"mma.sync.aligned.m16n8k{k}.row.col.{types}",
         *(16, 8, k, a, b, d),
-        a=Fragment(4 * run, f"lane / 4 + e / {run} % 2 * 8", f"{within} + e / {2 * run} * {k // 2}", run),
-        b=Fragment(2 * run, "lane / 4", f"{within} + e / {run} * {k // 2}", run),
+        a=Fragment(4 * run, f"lane / 4 + e / {run} % 2 * 8", f"{within} + e / {2 * run} * {k // 2}"),
+        b=Fragment(2 * run, "lane / 4", f"{within} + e / {run} * {k // 2}"),
         d=Fragment(4, "lane / 4 + e / 2 * 8", "lane % 4 * 2 + e % 2", 2),
         math=math,
     )
@@ -66,7 +66,7 @@ def _mma_sync(
 
 def _mfma(suffix: str, k: int, a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("cdna",)) -> MatrixInstruction:
     """Each quarter of a wave holds a quarter of k. The 32x32 shapes multiply no faster, and fit fewer tiles."""
-    operand = Fragment(k // 4, "lane % 16", f"lane / 16 * {k // 4} + e", k // 4)
+    operand = Fragment(k // 4, "lane % 16", f"lane / 16 * {k // 4} + e")
     result = Fragment(4, "e * 4 + lane / 16" if d == F64 else "lane / 16 * 4 + e", "lane % 16")
     spelling = f"__builtin_amdgcn_mfma_{_AMD_TYPES[d]}_16x16x{k}{suffix}"
     held = _vector(a, k // 4) if a.bits == 16 else f"s{2 * k}" if a.bits == 8 else a.name
@@ -77,11 +77,11 @@ def _wmma(a: DType, b: DType, d: DType, target: str) -> MatrixInstruction:
     types = f"{_AMD_TYPES[a]}_{_AMD_TYPES[b]}" if a in _FP8 else _AMD_TYPES[a]
     spelling = f"__builtin_amdgcn_wmma_{_AMD_TYPES[d]}_16x16x16_{types}_w32"
     if target == "gfx1100":  # both halves of a wave hold all of A and B
-        operand, result = Fragment(16, "lane % 16", "e", 16), Fragment(8, "e * 2 + lane / 16", "lane % 16")
+        operand, result = Fragment(16, "lane % 16", "e"), Fragment(8, "e * 2 + lane / 16", "lane % 16")
     else:
         # The manual deals 16-bit elements out in fours. A and B are dealt alike, so eights give the same sum.
         operand, result = (
-            Fragment(8, "lane % 16", "lane / 16 * 8 + e", 8),
+            Fragment(8, "lane % 16", "lane / 16 * 8 + e"),
             Fragment(8, "lane / 16 * 8 + e", "lane % 16"),
         )
         spelling += "_gfx12"

@@ -21,6 +21,15 @@ class Target:
     fma_flops_per_us: float  # f32
     tensor_flops_per_us: float  # 16-bit operands
 
+    @property
+    def thread_registers(self) -> int:
+        """The most that a thread may have. CDNA's matrix instructions have as many again for their sums."""
+        return 512 if self.is_called("cdna") else 255
+
+    @property
+    def sm_registers(self) -> int:
+        return 65536 if self.dialect == "cuda" else 131072
+
     def has(self, feature: str) -> bool:
         return feature in self.features
 

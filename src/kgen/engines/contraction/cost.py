@@ -13,7 +13,6 @@ from kgen.engines.schedule import Candidate, Knobs
 from kgen.tables.targets import Target
 
 CYCLES_PER_US = 1700
-_REGISTERS_PER_SM = 65536
 _THREADS_PER_SM = 2048
 _BLOCKS_PER_SM = 32
 _RESERVED_SHARED_BYTES = 1024
@@ -34,9 +33,10 @@ def candidate(engine: str, knobs: Knobs, terms: Mapping[str, float], lower: Call
 
 
 def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
-    by_shared = (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+    reserved = _RESERVED_SHARED_BYTES if target.dialect == "cuda" else 0
+    by_shared = (target.shared_bytes + reserved) // max(1, shared_bytes + reserved)
     return max(
-        1, min(_BLOCKS_PER_SM, _THREADS_PER_SM // threads, _REGISTERS_PER_SM // (threads * registers), by_shared)
+        1, min(_BLOCKS_PER_SM, _THREADS_PER_SM // threads, target.sm_registers // (threads * registers), by_shared)
     )
 
 

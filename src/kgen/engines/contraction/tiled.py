@@ -12,34 +12,21 @@ from dataclasses import dataclass
 from kgen.emit.expression import convert
 from kgen.engines.contraction import cost
 from kgen.engines.contraction.epilogue import finisher
-from kgen.engines.contraction.facts import Facts, Layout, begin, facts_of
+from kgen.engines.contraction.facts import Facts, begin, facts_of
 from kgen.engines.contraction.grid import grid_of, power_of_two
 from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
-from kgen.engines.contraction.operands import can_copy, readers
+from kgen.engines.contraction.operands import readers
 from kgen.engines.contraction.split import Split, combine, destination, splits, staging_pitch, store_width
+from kgen.engines.contraction.stages import Stage, stage_of
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Candidate, Engine, Rejection, Request
-from kgen.normal.contraction import Contraction, Operand
+from kgen.normal.contraction import Contraction
 from kgen.tables.dtypes import TF32
 from kgen.tables.matrix import INSTRUCTIONS
+from kgen.tables.targets import Target
 
 Triple = tuple[int, int, int]  # along m, n and k
 _SIDES = (16, 32, 64, 128)
-_MAX_REGISTERS = 255
-
-
-@dataclass(frozen=True)
-class _Stage:
-    """One operand's tile in shared memory. It lies as it does in global memory, with padded rows."""
-
-    rows: int
-    k_major: bool
-    pitch: int  # bytes
-    bytes: int
-    width: int  # elements in one load
-    loads: int  # by each thread, for each step
-    copied: bool  # by cp.async; otherwise through registers
-    element_bytes: int
 
 
 @dataclass(frozen=True)
@@ -48,8 +35,9 @@ class _Geometry:
     tile: Triple
     warps: Triple
     threads: int
-    a: _Stage
-    b: _Stage
+    a: Stage
+    b: Stage
+    room: int  # the shared memory that a block may take and still leave enough for a second
 
     @property
     def warp_tile(self) -> Triple:
@@ -58,12 +46,14 @@ class _Geometry:
 
     @property
     def registers(self) -> int:
-        (m, n, _), lanes = self.warp_tile, self.threads // math.prod(self.warps)
+        (m, n, k), lanes = self.warp_tile, self.threads // math.prod(self.warps)
         sums = m * n // lanes * self.multiplier.form.accumulator.bytes // 4
         granule_m, granule_n, granule_k = self.multiplier.granule
-        held = (
-            (m + n) * granule_k / lanes if self.multiplier.instruction else (m / granule_m + n / granule_n) * granule_k
-        )
+        if op := self.multiplier.instruction:
+            held = (m / op.m * op.a.count + n / op.n * op.b.count) * self.multiplier.repeats(k)
+            sums += len(self.multiplier.unsigned) * max(m, n) // op.m * op.d.count
+        else:
+            held = (m / granule_m + n / granule_n) * granule_k
         in_flight = sum(
             x.loads * (0.5 if x.copied else max(1.25, x.width * x.element_bytes / 4)) for x in (self.a, self.b)
         )
@@ -71,22 +61,23 @@ class _Geometry:
             32 + sums + held * max(1 if self.multiplier.instruction else 4, self.a.element_bytes) / 4 + in_flight
         )
 
+    @functools.cached_property
+    def staging(self) -> tuple[int, int]:
+        """How many rows of sums are in shared memory at a time, and their pitch."""
+        (m, n, _), warps_m = self.tile, self.warps[0]
+        heights = [m // passes for passes in range(1, warps_m + 1) if warps_m % passes == 0]
+        options = list(itertools.product(heights, (staging_pitch(n), n)))
+        return next((option for option in options if self._staging_bytes(*option) <= self.room), options[-1])
+
+    def _staging_bytes(self, rows: int, pitch: int) -> int:
+        return self.warps[2] * rows * pitch * self.multiplier.form.accumulator.bytes
+
     def shared_bytes(self, stages: int) -> int:
-        sums = self.warps[2] * self.tile[0] * staging_pitch(self.tile[1]) * self.multiplier.form.accumulator.bytes
-        return max(sums, stages * (self.a.bytes + self.b.bytes))
-
-
-def _stage(facts: Facts, operand: Operand, layout: Layout, rows: int, block_k: int, threads: int) -> _Stage:
-    size = operand.dtype.bytes
-    fast, slow = (block_k, rows) if layout.k_major else (rows, block_k)
-    width = min(layout.width, fast & -fast, max(1, 32 // size))
-    pitch = -(-fast * size // 16) * 16 + (16 if layout.k_major or size < 4 else 32)
-    copied = facts.target.has("cp_async") and can_copy(operand, width)
-    return _Stage(rows, layout.k_major, pitch, slow * pitch, width, -(-fast * slow // (width * threads)), copied, size)
+        return max(self._staging_bytes(*self.staging), stages * (self.a.bytes + self.b.bytes))
 
 
 def _tiles(facts: Facts, multiplier: Multiplier) -> list[Triple]:
-    granule_m, granule_n, granule_k = multiplier.granule
+    granule_m, granule_n, granule_k = multiplier.preferred
     sides_m, sides_n = (
         sorted({max(granule, min(side, max(16, power_of_two(extent)))) for side in _SIDES})
         for extent, granule in ((facts.m, granule_m), (facts.n, granule_n))
@@ -111,14 +102,14 @@ def _warp_grids(facts: Facts, multiplier: Multiplier, tile: Triple) -> list[Trip
             grids.append((warps[0], warps[1], warps[2]))
         axes = sorted((0, 1), key=lambda axis: -part[axis])
         axes = [*axes, 2] if part[0] * part[1] > smallest else [2, *axes]
-        axis = next((x for x in axes if part[x] % (2 * multiplier.granule[x]) == 0), None)
+        axis = next((x for x in axes if part[x] % (2 * multiplier.preferred[x]) == 0), None)
         if axis is None or math.prod(warps) == 8:
             return grids[-3:] if tile[0] * tile[1] <= 32 * 64 else grids[-2:]
         warps[axis], part[axis] = warps[axis] * 2, part[axis] // 2
 
 
 def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Iterator[_Geometry | Rejection]:
-    form, granule = multiplier.form, multiplier.granule
+    form, granule, target = multiplier.form, multiplier.granule, facts.target
     for tile in request.options("tile", _tiles(facts, multiplier)):
         for warps in request.options("warps", _warp_grids(facts, multiplier, tile)):
             knobs, threads = {"tile": tile, "warps": warps}, math.prod(warps) * facts.target.lanes
@@ -130,11 +121,14 @@ def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Itera
                     knobs, f"each warp takes a multiple of {unit} of the tile, and a block has at most 1024 threads"
                 )
                 continue
-            a = _stage(facts, form.a, facts.a, tile[0], tile[2], threads)
-            geometry = _Geometry(
-                multiplier, tile, warps, threads, a, _stage(facts, form.b, facts.b, tile[1], tile[2], threads)
+            a, b = (
+                stage_of(
+                    target, multiplier, operand, layout, (rows, tile[2]), (rows // count, tile[2] // warps[2]), threads
+                )
+                for operand, layout, rows, count in zip((form.a, form.b), (facts.a, facts.b), tile, warps, strict=False)
             )
-            if geometry.registers > min(_MAX_REGISTERS - 40, 65536 // threads):
+            geometry = _Geometry(multiplier, tile, warps, threads, a, b, target.shared_bytes // 2)
+            if geometry.registers > min(target.thread_registers - 40, target.sm_registers // threads):
                 yield Rejection(knobs, "a warp's share of the tile does not fit its registers")
             else:
                 yield geometry
@@ -152,6 +146,11 @@ def _stage_counts(facts: Facts, geometry: _Geometry, steps: int) -> list[int]:
     return [next((x for x in range(wanted, 1, -1) if geometry.shared_bytes(x) <= facts.target.shared_bytes), 1)]
 
 
+def _has_exact_instruction(form: Contraction, target: Target) -> bool:
+    found = (multiplier.instruction for engine in _MATRIX for multiplier in matrix_multipliers(form, target, engine))
+    return any(op and op.a_type != TF32 for op in found)
+
+
 def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
     target = request.target
     multipliers = [fma_multiplier(form, target)] if engine == "fma" else matrix_multipliers(form, target, engine)
@@ -162,12 +161,7 @@ def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candi
             else f"{target.name} has no such instruction for {form.a.dtype}"
         )
         yield Rejection({}, why)
-    elif (
-        engine == "fma"
-        and not request.pins
-        and form.a.dtype.bits < 32
-        and any(matrix_multipliers(form, target, x) for x in _MATRIX)
-    ):
+    elif engine == "fma" and not request.pins and _has_exact_instruction(form, target):
         yield Rejection({}, "a matrix instruction takes these types")
         return
     facts = facts_of(form, request)
@@ -263,7 +257,8 @@ def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: S
         geometry=geometry,
         stages=stages,
         slices=geometry.warps[2],
-        pitch=staging_pitch(block_n),
+        staged_rows=geometry.staging[0],
+        pitch=geometry.staging[1],
         op=instruction,
         mma=instruction and draft.instruction("multiply_add", instruction),
         readers=readers(draft, params, form, (facts.a, facts.b), widths, copy=facts.target.has("cp_async")),

@@ -1,0 +1,84 @@
+"""How one step's tile of an operand lies in shared memory, so that neither its stores nor its loads meet in a bank."""
+
+import math
+from dataclasses import dataclass
+
+from kgen.engines.contraction.facts import Layout
+from kgen.engines.contraction.grid import power_of_two
+from kgen.engines.contraction.multipliers import WIDEST_READ, Multiplier
+from kgen.engines.contraction.operands import can_copy
+from kgen.normal.contraction import Operand
+from kgen.tables.targets import Target
+
+_BANK_CYCLE = 256  # bytes after which the banks repeat, on the chip that has the most
+
+
+@dataclass(frozen=True)
+class Placement:
+    offset: str  # in bytes, as C over `row` and `k`
+    bytes: int
+    widest_store: int  # bytes
+    row_run: int = 1  # a lane reads this many neighbouring rows at once, each for another instruction
+
+
+@dataclass(frozen=True)
+class Stage:
+    k_major: bool  # as in global memory
+    placement: Placement
+    width: int  # elements in one load
+    loads: int  # by each thread, for each step
+    copied: bool  # by cp.async; otherwise through registers
+    element_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.placement.bytes
+
+
+def stage_of(
+    target: Target,
+    multiplier: Multiplier,
+    operand: Operand,
+    layout: Layout,
+    tile: tuple[int, int],  # rows and k
+    warp_tile: tuple[int, int],
+    threads: int,
+) -> Stage:
+    size, op = operand.dtype.bytes, multiplier.instruction
+    fast, slow = reversed(tile) if layout.k_major else tile
+    if op is None or target.has("ldmatrix"):
+        placement = _padded(fast, slow, size, layout.k_major)
+    elif layout.k_major:
+        placement = _in_planes(*tile, size)
+    else:
+        row_run = math.gcd(warp_tile[0] // op.m, WIDEST_READ // size)
+        placement = _skewed(*tile, size, op.a.count * multiplier.repeats(warp_tile[1]), row_run, op.m)
+    width = min(layout.width, fast & -fast, placement.widest_store // size)
+    copied = target.has("cp_async") and can_copy(operand, width)
+    return Stage(layout.k_major, placement, width, -(-fast * slow // (width * threads)), copied, size)
+
+
+def _padded(fast: int, slow: int, size: int, k_major: bool) -> Placement:
+    pitch = -(-fast * size // 16) * 16 + (16 if k_major or size < 4 else 32)
+    return Placement(f"row * {pitch} + k * {size}" if k_major else f"k * {pitch} + row * {size}", slow * pitch, 32)
+
+
+def _in_planes(rows: int, block_k: int, size: int) -> Placement:
+    """Each 16 bytes of k have a plane of their own, so the 16 rows that an instruction reads fill the banks.
+
+    Neighbouring lanes store one row to several planes, so each plane permutes its rows, in eights, differently.
+    AMD's chips serve a 16-byte read to four lanes of an even plane and four of the next together; those two planes
+    agree on which half of the eight a row is in.
+    """
+    per_plane, planes = WIDEST_READ // size, -(-block_k * size // WIDEST_READ)
+    plane = f"k / {per_plane}"
+    permuted = f"(row ^ {plane} * {max(1, 8 // power_of_two(planes))} % 8)"
+    offset = f"({plane} * {rows} + {permuted}) * {WIDEST_READ} + k % {per_plane} * {size}"
+    return Placement(offset, planes * rows * WIDEST_READ, WIDEST_READ)
+
+
+def _skewed(rows: int, block_k: int, size: int, k_run: int, row_run: int, op_rows: int) -> Placement:
+    """Lines along the rows. Lanes that hold different runs of k find them as if their reads lay end to end."""
+    skew = op_rows * row_run * size % _BANK_CYCLE
+    offset = f"(k * {rows} + row) * {size}" + (f" + k / {k_run} * {skew}" if skew else "")
+    return Placement(offset, block_k * rows * size + (block_k // k_run - 1) * skew, WIDEST_READ, row_run)
