@@ -134,7 +134,7 @@ def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Itera
                 yield geometry
 
 
-def _stage_counts(facts: Facts, geometry: _Geometry, steps: int) -> list[int]:
+def _stage_counts(facts: Facts, geometry: _Geometry, steps: int, request: Request) -> list[int]:
     if steps <= 1:
         return [1]
     # Loads through registers are only ever one step ahead.
@@ -143,7 +143,8 @@ def _stage_counts(facts: Facts, geometry: _Geometry, steps: int) -> list[int]:
         if geometry.a.copied or geometry.b.copied
         else 2
     )
-    return [next((x for x in range(wanted, 1, -1) if geometry.shared_bytes(x) <= facts.target.shared_bytes), 1)]
+    fewest = 1 if "tile" in request.pins else 2  # with one stage, loading and multiplying take turns
+    return [next((x for x in range(wanted, 1, -1) if geometry.shared_bytes(x) <= facts.target.shared_bytes), fewest)]
 
 
 def _has_exact_instruction(form: Contraction, target: Target) -> bool:
@@ -175,7 +176,7 @@ def _candidates(engine: str, facts: Facts, geometry: _Geometry, request: Request
     tiles, steps = facts.batch * -(-facts.m // block_m) * -(-facts.n // block_n), -(-facts.k // block_k)
     typical = cost.resident_blocks(target, geometry.threads, geometry.shared_bytes(3), registers)
     for split in splits(request, tiles, steps, min(typical, 3)):
-        for stages in request.options("stages", _stage_counts(facts, geometry, -(-steps // split.total))):
+        for stages in request.options("stages", _stage_counts(facts, geometry, -(-steps // split.total), request)):
             knobs = {
                 "tile": geometry.tile,
                 "warps": geometry.warps,
