@@ -1,120 +1,130 @@
 """`kgen build`: generate, compile, validate, time."""
 
-import functools
+import contextlib
 import shlex
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import asdict, replace
+from typing import Any
 
+from kgen.build.choosing import choose_all
+from kgen.build.execution import Execution, Outcomes, gpu_jobs
 from kgen.build.generate import source_path, write_sources
-from kgen.build.results import InstanceResult, RunResult, listed, summarised
-from kgen.build.runs import Run, runs_of
-from kgen.build.tasks import Check, Fields, Measure, run_check, time_check
-from kgen.build.workers import run_tasks
-from kgen.check.floor import work_of
-from kgen.errors import Error, Failure, Unsupported
-from kgen.plan import Choice, Instance
+from kgen.build.results import InstanceResult, Paragraphs, RunResult, listed, summarised
+from kgen.build.runs import Chosen, Run, Source, by_instance
+from kgen.build.settings import Settings
+from kgen.build.shards import in_shard
+from kgen.build.tasks import Measure, Tracker, time_check
+from kgen.build.workers import LocalPool, Pool
+from kgen.errors import Error, Unsupported
+from kgen.model.graph import Reduce
+from kgen.model.problem import Problem
+from kgen.model.program import Program
 from kgen.sources import Library
-from kgen.tables.targets import Target
-from kgen.toolchain import host
-from kgen.toolchain.binary import Binary, compile_instance
-
-# Shows progress through some items: (what is being done, the items, how many there are).
-Tracker = Callable[[str, Iterable[Any], int], Iterable[Any]]
-
-
-@dataclass(frozen=True)
-class Settings:
-    target: Target
-    device: Literal["gpu", "cpu", "none"]
-    device_name: str | None
-    out: Path
-    jobs: int
-    limit_s: float
-    tuned: bool = True
+from kgen.toolchain import cache, host
 
 
 def build(library: Library, settings: Settings, track: Tracker, measure: Measure = time_check) -> dict[str, Any]:
     """The content of the results file. What `measure` returns for a check is added to its runs' fields."""
-    problems = track("choosing", library.problems, len(library.problems))
-    runs = {problem: runs_of(problem, settings.target, settings.tuned) for problem in problems}
-    chosen = [(run, run.choice) for group in runs.values() for run in group if isinstance(run.choice, Choice)]
-    instances = {choice.instance.name: choice.instance for _, choice in chosen}
-    write_sources(settings.out, instances.values())
-    compiled = run_tasks(compile_instance, instances.values(), settings.jobs, settings.limit_s)
-    binaries = {instance.name: _raise_if_fatal(x) for instance, x in track("compiling", compiled, len(instances))}
-    outcomes: dict[Run, Binary | Fields | Error] = {run: binaries[choice.instance.name] for run, choice in chosen}
-    runnable = [(run, choice) for run, choice in chosen if isinstance(outcomes[run], Binary)]
-    outcomes |= _check(runnable, settings, track, measure)
+    shard, target = settings.shard, settings.target
+    with contextlib.ExitStack() as stack:
+        pool: Pool = stack.enter_context(contextlib.closing(LocalPool(settings.jobs, gpu_jobs(settings))))
+        every_run = choose_all(library.problems, target, settings.tuned, pool, track)
+        runs = in_shard(every_run, shard) if shard else every_run
+        groups = by_instance(runs)
+        write_sources(settings.out, target, groups, remove_stale=settings.whole and not shard)
+        if settings.scheduler:
+            from kgen.build.cluster import ClusterPool
+
+            pool.close()
+            pool = stack.enter_context(contextlib.closing(ClusterPool(settings.scheduler)))
+        elif settings.device == "cpu" and groups:
+            host.emulator_library()  # once, rather than in every worker
+        execution = Execution(groups, settings, pool, track)
+        execution.check()
+        execution.measure(measure)
+    by_problem: dict[Problem, list[Run]] = {}
+    for run in runs:
+        by_problem.setdefault(run.problem, []).append(run)
+    paragraphs = Paragraphs()
     return {
-        "target": settings.target.name,
+        "target": target.name,
         "device": settings.device_name,
+        "specs": _specs_digest(library, every_run),
+        "shard": asdict(shard) if shard else None,
         "problems": [
-            *(
-                listed(problem.name, problem.program.name, problem.repeat, problem.at)
-                | summarised([_result(run, outcomes.get(run), settings) for run in group])
-                for problem, group in runs.items()
-            ),
+            *(_problem_result(problem, group, execution.outcomes, settings) for problem, group in by_problem.items()),
             *(
                 listed(item.name, None, item.repeat, item.at)
+                | {"kind": None, "flops": None, "bytes": None}
                 | summarised([RunResult("unsupported", reason=item.reason)])
                 for item in library.skipped
+                if not shard or shard.holds(item.name)
             ),
         ],
-        "instances": [asdict(_instance_result(x, binaries[name], settings)) for name, x in instances.items()],
+        "instances": [
+            vars(_instance_result(source, group[0][1], execution.outcomes, settings))
+            | {"text": paragraphs.add(source.text)}
+            for source, group in groups.items()
+        ],
+        "paragraphs": paragraphs.texts,
     }
 
 
-def _raise_if_fatal(result: Any) -> Any:
-    """An error that is not about one kernel, such as a full disk, ends the build."""
-    if isinstance(result, Error) and not isinstance(result, Failure | Unsupported):
-        raise result
-    return result
+def _specs_digest(library: Library, runs: list[Run]) -> str:
+    """The same in all the shards of a build, wherever they ran."""
+    parts = [
+        f"{run.problem.name} {run.problem.repeat} {run.problem.scalars} "
+        + (run.chosen.key if isinstance(run.chosen, Chosen) else "")
+        for run in runs
+    ]
+    return cache.digest(sorted([*parts, *(item.name for item in library.skipped)]))
 
 
-def _check(
-    chosen: list[tuple[Run, Choice]], settings: Settings, track: Tracker, measure: Measure
-) -> dict[Run, Fields | Error]:
-    if settings.device == "none" or not chosen:
-        return {}
-    if settings.device == "cpu":
-        host.emulator_library()
-    first = {choice.instance.name: run for run, choice in reversed(chosen)}
-    checks = {}
-    for run, choice in chosen:
-        problem, edges = run.problem, first[choice.instance.name] is run
-        checks[run] = Check(settings.device, problem.program.kernel, choice, problem.sizes, problem.scalars, edges)
-    runs = {id(check): run for run, check in checks.items()}
-    done = run_tasks(
-        functools.partial(run_check, measure),
-        checks.values(),
-        settings.jobs if settings.device == "cpu" else 1,
-        settings.limit_s,
+def _problem_result(problem: Problem, runs: list[Run], outcomes: Outcomes, settings: Settings) -> dict[str, Any]:
+    work = next((run.chosen.work for run in runs if isinstance(run.chosen, Chosen)), None)
+    return (
+        listed(problem.name, problem.program.name, problem.repeat, problem.at)
+        | {"kind": _kind(problem.program), "flops": work and work.flops, "bytes": work and work.bytes}
+        | summarised([_run_result(run, outcomes, settings) for run in runs])
     )
-    return {runs[id(check)]: _raise_if_fatal(result) for check, result in track("checking", done, len(checks))}
 
 
-def _result(run: Run, outcome: Binary | Fields | Error | None, settings: Settings) -> RunResult:
-    if not isinstance(run.choice, Choice):
-        return RunResult("unsupported", reason=str(run.choice))
-    problem = run.problem
-    floor_us = work_of(problem.program, problem.sizes, settings.target).floor_us
-    result = RunResult("compiled", run.choice.instance.name, run.choice.schedule, floor_us=round(floor_us, 3))
-    match outcome:
-        case dict():
-            return replace(result, status="passed", checked_on=settings.device, **outcome)
-        case Unsupported():
-            return replace(result, status="unsupported", reason=str(outcome))
-        case Error():
-            options = ["--only", problem.name, "--target", settings.target.name, "--device", settings.device]
-            command = shlex.join(["kgen", "build", problem.at.file, *options])
-            return replace(result, status="failed", reason=f"{outcome}\nto repeat it: {command}")
-    return result
+def _kind(program: Program) -> str:
+    if program.products:
+        return "convolution" if program.windows else "matmul"
+    return "reduction" if any(isinstance(node, Reduce) for node in program.nodes) else "map"
 
 
-def _instance_result(instance: Instance, binary: Binary | Error, settings: Settings) -> InstanceResult:
-    result = InstanceResult(instance.name, instance.engine, str(source_path(settings.out, instance)))
-    if isinstance(binary, Error):
+def _run_result(run: Run, outcomes: Outcomes, settings: Settings) -> RunResult:
+    if not isinstance(run.chosen, Chosen):
+        return _with_error(RunResult("unsupported"), run.chosen, run.problem, settings)
+    chosen = run.chosen
+    result = RunResult("compiled", chosen.source.name, chosen.schedule, floor_us=round(chosen.work.floor_us, 3))
+    if isinstance(binary := outcomes.binary(chosen.source), Error):
+        return _with_error(result, binary, run.problem, settings)
+    if not (steps := outcomes.steps.get(run)):
         return result
-    return replace(result, **{key: value for key, value in asdict(binary).items() if key != "path"})
+    fields: dict[str, Any] = {}
+    # A wrong answer outranks a check that could not be made.
+    for step in sorted(steps, key=lambda step: isinstance(step.result, Unsupported)):
+        if isinstance(step.result, Error):
+            return _with_error(replace(result, checked_on=settings.device), step.result, step.run.problem, settings)
+        found = step.result or {}
+        fields |= {**found, "error": max(fields.get("error", 0.0), found.get("error", 0.0))}
+    reused = all(step.cached for step in steps)
+    return replace(result, status="passed", checked_on=settings.device, reused=reused, **fields)
+
+
+def _with_error(result: RunResult, error: Error, problem: Problem, settings: Settings) -> RunResult:
+    if isinstance(error, Unsupported):
+        return replace(result, status="unsupported", reason=str(error), checked_on=None)
+    options = ["--only", problem.name, "--target", settings.target.name, "--device", settings.device]
+    command = shlex.join(["kgen", "build", problem.at.file, *options, *([] if settings.tuned else ["--no-tuning"])])
+    return replace(result, status="failed", reason=f"{error}\nto repeat it: {command}")
+
+
+def _instance_result(source: Source, chosen: Chosen, outcomes: Outcomes, settings: Settings) -> InstanceResult:
+    file = str(settings.out / source_path(settings.target, source))
+    result = InstanceResult(source.name, source.engine, file, chosen.schedule)
+    if isinstance(binary := outcomes.binary(source), Error):
+        return result
+    return replace(result, **{key: value for key, value in vars(binary).items() if key != "path"})

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kgen.errors import Error, Location
-from kgen.toolchain.cache import write_atomically
+from kgen.build.files import write_file
+from kgen.errors import Location
 
 FORMAT = 1
 Status = Literal["passed", "compiled", "unsupported", "failed"]
@@ -22,6 +22,7 @@ class RunResult:
     reason: str | None = None
     checked_on: str | None = None
     checked_size: str | None = None
+    reused: bool | None = None  # the pass, and the time, came from the cache
     error: float | None = None
     time_us: float | None = None
     floor_us: float | None = None
@@ -35,10 +36,26 @@ class InstanceResult:
     name: str
     engine: str
     file: str
+    schedule: str
     cached: bool | None = None
     compile_s: float | None = None
     registers: int | None = None
     spill_bytes: int | None = None
+    static_shared_bytes: int | None = None
+
+
+class Paragraphs:
+    """Sources share most of their text, so a file holds each paragraph once, and a source as a list of indices."""
+
+    def __init__(self) -> None:
+        self._indices: dict[str, int] = {}
+
+    def add(self, text: str) -> list[int]:
+        return [self._indices.setdefault(part, len(self._indices)) for part in text.split("\n\n")]
+
+    @property
+    def texts(self) -> list[str]:
+        return list(self._indices)
 
 
 def listed(name: str, kernel: str | None, repeat: int, at: Location) -> dict[str, Any]:
@@ -51,11 +68,16 @@ def summarised(runs: Sequence[RunResult]) -> dict[str, Any]:
     fastest = min(runs, key=lambda run: (run.time_us is None, run.time_us, run.instance is None))
     errors = [run.error for run in runs if run.error is not None]
     overall = {"status": worst.status, "reason": worst.reason, "error": max(errors, default=None)}
-    return asdict(fastest) | overall | {"runs": [asdict(run) for run in runs]}
+    return vars(fastest) | overall | {"runs": [dict(vars(run)) for run in runs]}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    try:
-        write_atomically(path, (json.dumps({"format": FORMAT, **content}, indent=1) + "\n").encode())
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    """One line for each item of a list, which is both quick to write and easy to search."""
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+        return json.dumps(value)
+
+    members = (f" {json.dumps(key)}: {spelled(value)}" for key, value in {"format": FORMAT, **content}.items())
+    write_file(path, ("{\n" + ",\n".join(members) + "\n}\n").encode())

@@ -1,16 +1,34 @@
-"""Pairs problems with the instances that compute them."""
+"""Problems, paired with the instances that compute them."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kgen.engines.pins import pinned
-from kgen.engines.select import choose
-from kgen.errors import Error, Unsupported, suggest
+from kgen.check.floor import Work
+from kgen.errors import Error, suggest
 from kgen.model.problem import Problem
-from kgen.plan import Choice
 from kgen.sources import Library
-from kgen.tables.targets import Target
+
+
+@dataclass(frozen=True)
+class Source:
+    """An instance's file."""
+
+    name: str
+    engine: str
+    text: str
+    digest: str  # of this text and the emulator's
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """What the build's own process needs of a `Choice`. Only workers unpack the choice itself."""
+
+    source: Source
+    schedule: str
+    work: Work
+    key: str  # the same for equal problems on one instance, whatever their kernels are called
+    packed: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +36,18 @@ class Run:
     """One problem on one instance, or the reason why a schedule has none."""
 
     problem: Problem
-    choice: Choice | Unsupported
+    chosen: Chosen | Error
+
+
+Groups = dict[Source, list[tuple[Run, Chosen]]]
+
+
+def by_instance(runs: Iterable[Run]) -> Groups:
+    groups: Groups = {}
+    for run in runs:
+        if isinstance(run.chosen, Chosen):
+            groups.setdefault(run.chosen.source, []).append((run, run.chosen))
+    return groups
 
 
 def matches(patterns: Sequence[str], *names: str) -> bool:
@@ -29,18 +58,11 @@ def matches(patterns: Sequence[str], *names: str) -> bool:
 def only(library: Library, patterns: Sequence[str]) -> Library:
     problems = tuple(p for p in library.problems if matches(patterns, p.name, p.program.name))
     skipped = tuple(item for item in library.skipped if matches(patterns, item.name))
-    if patterns and not problems and not skipped:
-        names = [program.name for program in library.programs]
-        raise Error(f"no kernel or problem matches {' or '.join(patterns)}", hint=suggest(patterns[0], names[:200]))
+    names = [name for p in problems for name in (p.name, p.program.name)] + [item.name for item in skipped]
+    for pattern in patterns:
+        if not matches([pattern], *names):
+            known = [program.name for program in library.programs]
+            hint = suggest(pattern, known)
+            short = hint if len(hint) < 400 else "`kgen list` shows their names"
+            raise Error(f"no kernel or problem matches {pattern}", hint=short)
     return Library(tuple(dict.fromkeys(problem.program for problem in problems)), problems, skipped)
-
-
-def runs_of(problem: Problem, target: Target, tuned: bool = True) -> list[Run]:
-    runs: dict[str, Run] = {}
-    for pins in pinned(problem.program.kernel, target):
-        try:
-            choice = choose(problem.program, problem.sizes, target, pins, tuned=tuned)
-            runs.setdefault(choice.schedule, Run(problem, choice))
-        except Unsupported as refusal:
-            runs.setdefault(str(refusal), Run(problem, refusal))
-    return list(runs.values())

@@ -1,14 +1,18 @@
 """The work that is done in worker processes. Tasks and their results are plain data."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import pickle
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from kgen.check.edges import edge_sizes, reduced_sizes
 from kgen.check.timing import time_choice
 from kgen.check.validate import validate
-from kgen.errors import Failure, Unsupported
+from kgen.errors import Error, Failure, Unsupported
 from kgen.lang.checker import check_family
 from kgen.model import syntax
 from kgen.model.program import Program
@@ -17,26 +21,56 @@ from kgen.runtime.device import Device, Scalars
 from kgen.runtime.emulator import Emulator
 from kgen.runtime.gpu import Gpu
 from kgen.symbolic import Values
+from kgen.toolchain import host
+from kgen.toolchain.binary import Binary, compile_instance
+
+KEPT_GPU_BYTES = 3 << 30  # what a worker may hold on to between tasks, since allocating is slow
 
 
 @dataclass(frozen=True)
 class Check:
     device: Literal["gpu", "cpu"]
     kernel: syntax.Kernel
-    choice: Choice
+    packed: bytes
     sizes: Values
     scalars: Scalars
-    edges: bool  # check the instance's edge sizes too; one of its problems is asked to
 
     @functools.cached_property
     def program(self) -> Program:
-        (program,) = check_family(self.kernel)
-        return program
+        return program_of(self.kernel)
+
+    @functools.cached_property
+    def choice(self) -> Choice:
+        return _unpack(self.packed)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    binary: Binary
+    entries: tuple[Path, ...]  # of the cache, which checks of the instance read
+
+
+class OutOfMemory(Unsupported):
+    """It may yet fit when it has the device to itself."""
 
 
 Fields = Mapping[str, Any]  # some of a `RunResult`'s
-# Runs in the worker once a check has passed, so it must be a module's function or a `partial` of one.
+# Runs in a worker, with the GPU to itself, once a check has passed. It is a module's function or a `partial` of one.
 Measure = Callable[[Check], Fields]
+# Shows progress through some items: (what is being done, the items, how many there are).
+Tracker = Callable[[str, Iterable[Any], int], Iterable[Any]]
+
+
+def raise_if_fatal(result: Any) -> Any:
+    """An error that is not about one kernel, such as a full disk, ends the build."""
+    if isinstance(result, Error) and not isinstance(result, Failure | Unsupported):
+        raise result
+    return result
+
+
+def program_of(kernel: syntax.Kernel) -> Program:
+    (program,) = check_family(kernel)
+    return program
 
 
 @functools.cache
@@ -44,28 +78,56 @@ def open_device(kind: str) -> Device:
     return Gpu() if kind == "gpu" else Emulator()
 
 
+def compile_packed(packed: bytes, emulated: bool) -> Compiled:
+    instance = _unpack(packed).instance
+    binary = compile_instance(instance)
+    return Compiled(binary, (binary.path, host.instance_library(instance)) if emulated else (binary.path,))
+
+
+def check_problem(check: Check) -> Fields:
+    sizes = check.sizes if check.device == "gpu" else reduced_sizes(check.program, check.choice.plan, check.sizes)
+    return {"checked_size": "full" if sizes == check.sizes else "reduced", "error": _validate(check, sizes)}
+
+
+def check_edges(check: Check) -> Fields:
+    edges = edge_sizes(check.program, check.choice.plan, check.sizes)
+    return {"error": max((_validate(check, sizes) for sizes in edges), default=0.0)}
+
+
 def time_check(check: Check) -> Fields:
     device = open_device(check.device)
     if not isinstance(device, Gpu):
         return {}
-    return {"time_us": time_choice(device, check.program, check.choice, check.sizes, check.scalars)}
+    return {"time_us": round(time_choice(device, check.program, check.choice, check.sizes, check.scalars), 3)}
 
 
-def run_check(measure: Measure, check: Check) -> Fields:
-    device, program, choice = open_device(check.device), check.program, check.choice
-    sizes = check.sizes if device.kind == "gpu" else reduced_sizes(program, choice.plan, check.sizes)
-    edges = edge_sizes(program, choice.plan, check.sizes) if check.edges else []
+def run_on_device(function: Measure, check: Check) -> Fields:
+    device = open_device(check.device)
+    with _memory_returned(device):
+        with contextlib.suppress(MemoryError):
+            return function(check)
+        raise OutOfMemory(f"it does not fit in the memory of the {device.name}, with what checking it needs")
+
+
+@contextlib.contextmanager
+def _memory_returned(device: Device) -> Iterator[None]:
     try:
-        error = max(_validate(device, program, check, each) for each in (*edges, sizes))
-        return {"checked_size": "full" if sizes == check.sizes else "reduced", "error": error, **measure(check)}
-    except MemoryError:
-        raise Unsupported(f"it does not fit in the memory of the {device.name}") from None
+        yield
+    finally:
+        if device.kind == "gpu" and (pool := device.xp.get_default_memory_pool()).free_bytes() > KEPT_GPU_BYTES:
+            pool.free_all_blocks()
 
 
-def _validate(device: Device, program: Program, check: Check, sizes: Values) -> float:
+def _unpack(packed: bytes) -> Choice:
+    choice: Choice = pickle.loads(zlib.decompress(packed))
+    return choice
+
+
+def _validate(check: Check, sizes: Values) -> float:
     try:
-        return validate(device, program, check.choice, sizes, check.scalars)
+        return validate(open_device(check.device), check.program, check.choice, sizes, check.scalars)
     except Failure as failure:
         if sizes == check.sizes:
             raise
-        raise Failure(f"at {', '.join(f'{name}={sizes[name]}' for name in program.free)}: {failure}") from None
+        where = ", ".join(f"{name}={sizes[name]}" for name in check.program.free)
+        raise Failure(f"at {where}: {failure}") from None

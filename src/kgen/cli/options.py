@@ -26,8 +26,10 @@ Only = Annotated[
 Jobs = Annotated[int | None, Option("--jobs", min=1, help="Worker processes. Default: one for each core.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="Where to write.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results to this file.")]
-TimeLimit = Annotated[float, Option("--timeout", min=0.1, metavar="SECONDS", help="Fail a task that takes longer.")]
+TimeLimit = Annotated[float, Option("--timeout", min=0.1, metavar="SECONDS", help="Fail a slower check.")]
 NoTuning = Annotated[bool, Option("--no-tuning", help="Ignore the tuning tables.")]
+ShardText = Annotated[str | None, Option("--shard", metavar="I/N", help="Only the Ith of N parts, counted from 1.")]
+JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write the results as JUnit XML.")]
 
 DEFAULT_OUT = Path("generated")
 DEFAULT_TIME_LIMIT = 120.0

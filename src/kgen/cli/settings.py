@@ -3,24 +3,32 @@
 import os
 from pathlib import Path
 
-from kgen.build.pipeline import Settings
+from kgen.build.settings import Settings, this_machine
+from kgen.build.shards import parse_shard
 from kgen.cli.options import DeviceChoice
-from kgen.errors import Error
-from kgen.runtime import gpu
-from kgen.tables.targets import DEFAULT_TARGET, target_named
+from kgen.tables.targets import target_named
 
 
 def resolve(
-    target: str | None, device: DeviceChoice, out: Path, jobs: int | None, limit_s: float, tuned: bool
+    target: str | None,
+    device: DeviceChoice,
+    out: Path,
+    jobs: int | None,
+    limit_s: float,
+    tuned: bool,
+    shard: str | None = None,
+    scheduler: str | None = None,
 ) -> Settings:
-    named = target_named(target) if target else None
-    present = gpu.Gpu() if device == DeviceChoice.GPU or gpu.is_present() else None
-    chosen = named or (present.target if present else DEFAULT_TARGET)
-    rest = (out, jobs or os.cpu_count() or 1, limit_s, tuned)
-    if present and device in (DeviceChoice.AUTO, DeviceChoice.GPU) and present.can_run(chosen):
-        return Settings(chosen, "gpu", present.name, *rest)
-    if present and device == DeviceChoice.GPU:
-        raise Error(f"the {present.name} cannot run code for {chosen.name}", hint="use --device cpu")
-    if device == DeviceChoice.NONE:
-        return Settings(chosen, "none", None, *rest)
-    return Settings(chosen, "cpu", "emulator", *rest)
+    named, part = target_named(target) if target else None, None if shard is None else parse_shard(shard)
+    if scheduler is None:
+        machine = this_machine(device.value, named)
+    else:
+        from kgen.build.cluster import cluster_machine
+
+        machine = cluster_machine(scheduler, device.value, named)
+    return Settings(machine, out, jobs or core_count(), limit_s, tuned, part, scheduler)
+
+
+def core_count() -> int:
+    """Those that this process may use, which in a container are often fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

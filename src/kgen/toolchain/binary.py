@@ -37,6 +37,16 @@ def compile_instance(instance: Instance, chip: Target | None = None) -> Binary:
         content, resources = compiler.compile_source(text, architecture)
         return content, {"compile_s": round(time.perf_counter() - started, 3), **resources}
 
-    key = cache.digest([text, architecture, compiler.version(), *compiler.OPTIONS, *(x.name for x in fields(Binary))])
-    entry = cache.find_or_make("binary", key, make)
+    entry = cache.find_or_make("binary", _key(text, chip or instance.target), make)
     return Binary(entry.path, entry.cached, **entry.facts)
+
+
+def find_binary(text: str, chip: Target) -> Binary | None:
+    """What the cache holds for an instance's source."""
+    entry = cache.find("binary", _key(text, chip))
+    return Binary(entry.path, entry.cached, **entry.facts) if entry else None
+
+
+def _key(text: str, chip: Target) -> str:
+    compiler = _COMPILERS[chip.dialect]
+    return cache.digest([text, chip.name, compiler.version(), *compiler.OPTIONS, *(x.name for x in fields(Binary))])

@@ -1,5 +1,6 @@
 """A folder of files named by what they were made from. Builds may share it, and may be killed at any moment."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -19,6 +20,16 @@ class Entry:
     path: Path
     facts: dict[str, Any]
     cached: bool
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An entry on its way to another machine's cache."""
+
+    kind: str
+    key: str
+    content: bytes
+    facts: dict[str, Any]
 
 
 def cache_dir() -> Path:
@@ -57,8 +68,24 @@ def store(kind: str, key: str, content: bytes, facts: dict[str, Any]) -> Entry:
     return Entry(path, facts, cached=False)
 
 
+def forget(kind: str, key: str) -> None:
+    path = cache_dir() / kind / key
+    for file in (path.with_suffix(".json"), path):
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
 def find_or_make(kind: str, key: str, make: Callable[[], tuple[bytes, dict[str, Any]]]) -> Entry:
     return find(kind, key) or store(kind, key, *make())
+
+
+def export(path: Path) -> Parcel | None:
+    entry = find(path.parent.name, path.name)
+    return Parcel(path.parent.name, path.name, path.read_bytes(), entry.facts) if entry else None
+
+
+def adopt(parcel: Parcel) -> Path:
+    return find_or_make(parcel.kind, parcel.key, lambda: (parcel.content, parcel.facts)).path
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,3 +1,7 @@
+from typing import Annotated
+
+from typer import Option
+
 from kgen.cli import options
 
 
@@ -6,19 +10,24 @@ def command(
     target: options.TargetName = None,
     device: options.DeviceKind = options.DeviceChoice.AUTO,
     only: options.Only = None,
+    shard: options.ShardText = None,
     jobs: options.Jobs = None,
     out: options.Out = options.DEFAULT_OUT,
     json_file: options.JsonFile = None,
+    junit_file: options.JunitFile = None,
     timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
     no_tuning: options.NoTuning = False,
+    recheck: Annotated[bool, Option("--recheck", help="Check and time again what has passed before.")] = False,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this dask.distributed cluster.")] = None,
 ) -> None:
     """Generate, compile, validate and time."""
+    from dataclasses import replace
+
     from kgen.build import pipeline, runs
     from kgen.cli import display, settings
     from kgen.sources import load_paths
 
     library = runs.only(load_paths(paths), only or ())
-    outcome = pipeline.build(
-        library, settings.resolve(target, device, out, jobs, timeout, not no_tuning), display.track
-    )
-    display.conclude(outcome, json_file)
+    resolved = settings.resolve(target, device, out, jobs, timeout, not no_tuning, shard, scheduler)
+    results = pipeline.build(library, replace(resolved, whole=not only, recheck=recheck), display.track)
+    display.conclude(results, json_file, junit_file)

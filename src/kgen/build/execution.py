@@ -1,0 +1,158 @@
+"""Compiles, checks and times instances in a pool. What has passed before is taken from the cache."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from kgen.build.fingerprints import validator_digest
+from kgen.build.runs import Chosen, Groups, Run, Source
+from kgen.build.settings import Settings
+from kgen.build.tasks import (
+    KEPT_GPU_BYTES,
+    Check,
+    Compiled,
+    Fields,
+    Measure,
+    OutOfMemory,
+    Tracker,
+    check_edges,
+    check_problem,
+    compile_packed,
+    raise_if_fatal,
+    run_on_device,
+    time_check,
+)
+from kgen.build.workers import WHOLE_GPU, Pool, Task
+from kgen.errors import Error
+from kgen.toolchain import cache
+from kgen.toolchain.binary import Binary, compiler_version, find_binary
+
+_COMPILE_LIMIT_S = 600.0
+_WORKER_BYTES = KEPT_GPU_BYTES + (1 << 30)  # with its context
+_MAX_GPU_JOBS = 8  # the card serves one process at a time, so more gain nothing
+_COPIES = 5  # of a problem's tensors, at the peak of its check
+
+
+@dataclass(eq=False)
+class Step:
+    """A check or a measurement. Equal problems share one."""
+
+    function: Measure
+    run: Run  # the first that needs it
+    chosen: Chosen
+    key: str | None  # in the cache, if its result may be kept
+    result: Fields | Error | None = None
+    cached: bool = False
+
+
+@dataclass
+class Outcomes:
+    compiled: dict[Source, Compiled | Error] = field(default_factory=dict)
+    steps: dict[Run, list[Step]] = field(default_factory=dict)
+
+    def binary(self, source: Source) -> Binary | Error:
+        compiled = self.compiled[source]
+        return compiled.binary if isinstance(compiled, Compiled) else compiled
+
+
+def gpu_jobs(settings: Settings) -> int:
+    """Idle workers may hold up to half of the card."""
+    return max(1, min(settings.jobs, _MAX_GPU_JOBS, settings.machine.gpu_bytes // (2 * _WORKER_BYTES)))
+
+
+class Execution:
+    def __init__(self, groups: Groups, settings: Settings, pool: Pool, track: Tracker) -> None:
+        self._groups, self._settings, self._pool, self._track = groups, settings, pool, track
+        self._context = cache.digest([validator_digest(), settings.machine.identity, compiler_version(settings.target)])
+        self._shared: dict[tuple[Measure, str], Step] = {}
+        self._submitted: dict[Task, Step] = {}
+        self.outcomes = Outcomes()
+
+    def check(self) -> None:
+        """An instance's checks start as soon as it is compiled, so the device and the compilers work at once."""
+        compiling: dict[Task, tuple[Source, list[Step]]] = {}
+        count = 0
+        for source, group in self._groups.items():
+            wanted = self._checks_of(group)
+            count += len(wanted)
+            binary = find_binary(source.text, self._settings.target)
+            emulated = bool(wanted) and self._settings.device == "cpu"
+            if binary and not emulated:
+                self._start(source, Compiled(binary, (binary.path,)), wanted)
+                continue
+            function = functools.partial(compile_packed, emulated=emulated)
+            limit_s = max(_COMPILE_LIMIT_S, self._settings.limit_s)
+            task = Task(function, group[0][1].packed, limit_s, inputs=(binary.path,) if binary else ())
+            compiling[task] = (source, wanted)
+            self._pool.submit(task)
+        doing = "compiling and checking" if count else "compiling"
+        for task, result in self._track(doing, self._pool.finished(), count + len(compiling)):
+            if task in compiling:
+                source, wanted = compiling[task]
+                self._start(source, raise_if_fatal(result), wanted)
+            else:
+                self._finish(task, result)
+
+    def measure(self, function: Measure) -> None:
+        """One at a time, once all else is done. Only the build's own timing is kept: a race is always run anew."""
+        if self._settings.device == "none" or (self._settings.device == "cpu" and function is time_check):
+            return
+        wanted: dict[Step, None] = {}
+        for source, group in self._groups.items():
+            for run, chosen in group:
+                steps = self.outcomes.steps[run]
+                if isinstance(self.outcomes.compiled[source], Error) or any(isinstance(s.result, Error) for s in steps):
+                    continue
+                steps.append(step := self._step(function, run, chosen, keep=function is time_check))
+                if step.result is None:
+                    wanted[step] = None
+        for step in wanted:
+            self._submit(step, WHOLE_GPU)
+        for task, result in self._track("timing", self._pool.finished(), len(wanted)):
+            self._finish(task, result)
+
+    def _checks_of(self, group: list[tuple[Run, Chosen]]) -> list[Step]:
+        """Give each run of an instance its steps, and return those that are still to be done."""
+        if self._settings.device == "none":
+            return []
+        edges = self._step(check_edges, *min(group, key=lambda pair: pair[1].key))
+        for run, chosen in group:
+            self.outcomes.steps[run] = [self._step(check_problem, run, chosen), edges]
+        steps = dict.fromkeys(step for run, _ in group for step in self.outcomes.steps[run])
+        return [step for step in steps if step.result is None]
+
+    def _step(self, function: Measure, run: Run, chosen: Chosen, keep: bool = True) -> Step:
+        problem = cache.digest([self._context, chosen.key, repr(sorted(run.problem.scalars.items()))])
+        if (function, problem) not in self._shared:
+            key = cache.digest([problem, function.__name__]) if keep else None
+            entry = cache.find("passed", key) if key and not self._settings.recheck else None
+            step = Step(function, run, chosen, key, entry.facts if entry else None, cached=bool(entry))
+            self._shared[function, problem] = step
+        return self._shared[function, problem]
+
+    def _start(self, source: Source, compiled: Compiled | Error, checks: list[Step]) -> None:
+        self.outcomes.compiled[source] = compiled
+        for step in checks if isinstance(compiled, Compiled) else ():
+            needed = 1 if step.function is check_edges else 1 + _COPIES * step.chosen.work.bytes
+            self._submit(step, min(WHOLE_GPU, needed / max(1, self._settings.machine.gpu_bytes // 2)))
+
+    def _submit(self, step: Step, gpu_share: float) -> None:
+        problem, compiled = step.run.problem, self.outcomes.compiled[step.chosen.source]
+        on_gpu = self._settings.device == "gpu"
+        kernel = replace(problem.program.kernel, sizes=(), schedules=())
+        check = Check("gpu" if on_gpu else "cpu", kernel, step.chosen.packed, problem.sizes, problem.scalars)
+        inputs = compiled.entries if isinstance(compiled, Compiled) else ()
+        function = functools.partial(run_on_device, step.function)
+        task = Task(function, check, self._settings.limit_s, gpu_share * on_gpu, inputs)
+        self._submitted[task] = step
+        self._pool.submit(task)
+
+    def _finish(self, task: Task, result: Fields | Error) -> None:
+        step = self._submitted.pop(task)
+        if isinstance(result, OutOfMemory) and 0 < task.gpu_share < WHOLE_GPU:
+            self._submit(step, WHOLE_GPU)
+            return
+        step.result = raise_if_fatal(result)
+        if step.key and isinstance(result, Error):
+            cache.forget("passed", step.key)
+        elif step.key and not isinstance(result, Error):
+            cache.store("passed", step.key, b"", dict(result))
