@@ -119,4 +119,4 @@ def _run(version: str, task: Task, parcels: list[cache.Parcel]) -> tuple[Any, li
     _this_thread.pool.submit(task)
     ((_, result),) = _this_thread.pool.finished()
     made = result.entries if isinstance(result, Compiled) else ()
-    return result, [parcel for path in made if (parcel := cache.export(path))]
+    return result, list(filter(None, map(cache.export, made)))
