@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kgen.errors import Error, Location
 
-MAX_SPEC_BYTES = 16 << 20
+MAX_SPEC_BYTES = 8 << 20
 MAX_FILE_BYTES = 128 << 20  # of a log or a table
 MAX_PROBLEMS = 100_000
 

@@ -1,23 +1,27 @@
 """Finds users' files, and reads them into programs and problems."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.engines.pins import check_schedule
-from kgen.errors import Error, raise_all, suggest
+from kgen.errors import Error, Location, raise_all, suggest
 from kgen.importers.formats import importer_for
 from kgen.importers.importer import Imported, Skipped, Source
 from kgen.lang.checker import check_family
+from kgen.lang.family import member_count
 from kgen.lang.parser import parse
-from kgen.lang.sizes import problems_of
+from kgen.lang.sizes import problems_of, with_unique_names
+from kgen.lang.yaml_spec import parse_yaml
 from kgen.model import syntax
 from kgen.model.problem import Problem
 from kgen.model.program import Program
-from kgen.reading import MAX_SPEC_BYTES, read_text
+from kgen.reading import MAX_SPEC_BYTES, check_problem_count, read_text
 from kgen.tables.dtypes import DTYPES
 
-SPEC_SUFFIXES = (".kgen",)
+SPEC_SUFFIXES = (".kgen", ".yaml", ".yml")
+_YAML_START = re.compile(r"""^[{\s"']{0,20}kernels["']?\s{0,20}:""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def load_paths(paths: Sequence[Path]) -> Library:
     for file in spec_files(paths):
         try:
             if file.suffix.lower() in SPEC_SUFFIXES:
-                kernels += parse(read_text(file, MAX_SPEC_BYTES), str(file))
+                kernels += _parse_spec(read_text(file, MAX_SPEC_BYTES), str(file), file.suffix.lower() != ".kgen")
             else:
                 imported = import_file(file)
                 kernels += imported.kernels
@@ -62,16 +66,34 @@ def import_file(path: Path, format_name: str | None = None, dtype: str | None = 
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"unknown type {dtype}", hint=suggest(dtype, DTYPES))
     source = Source(path, read_text(path), dtype)
-    return importer_for(source, format_name).read(source)
+    importer = importer_for(source, format_name)
+    if dtype is not None and not importer.takes_dtype:
+        raise Error(f"a {importer.name} file gives its own types", Location(str(path)), "leave --dtype out")
+    return importer.read(source)
 
 
 def load_text(text: str) -> Library:
-    return check_kernels(parse(text, "<text>"))
+    """Of a spec in either spelling."""
+    if len(text) > MAX_SPEC_BYTES:
+        raise Error(f"the text is larger than {MAX_SPEC_BYTES >> 20} MiB", hint="split it")
+    text = text.removeprefix("\ufeff")
+    return check_kernels(_parse_spec(text, "<text>", is_yaml=bool(_YAML_START.search(text))))
+
+
+def _parse_spec(text: str, file: str, is_yaml: bool) -> list[syntax.Kernel]:
+    kernels = (parse_yaml if is_yaml else parse)(text, file)
+    if not kernels:
+        raise Error("this spec holds no kernel", Location(file), "add one, or remove the file")
+    return kernels
 
 
 def check_kernels(
-    kernels: Iterable[syntax.Kernel], skipped: Iterable[Skipped] = (), earlier_errors: Iterable[Error] = ()
+    kernels: Sequence[syntax.Kernel], skipped: Iterable[Skipped] = (), earlier_errors: Iterable[Error] = ()
 ) -> Library:
+    total = 0
+    for kernel in kernels:
+        total += member_count(kernel) * max(1, len(kernel.sizes))
+        check_problem_count(total, kernel.at)
     programs: dict[str, Program] = {}
     problems, errors = [], list(earlier_errors)
     for kernel in kernels:
@@ -87,4 +109,4 @@ def check_kernels(
         except Error as error:
             errors.append(error)
     raise_all(errors)
-    return Library(tuple(programs.values()), tuple(problems), tuple(skipped))
+    return Library(tuple(programs.values()), tuple(problems), tuple(with_unique_names(skipped)))

@@ -30,7 +30,7 @@ def collect(origin: Path, problems: Iterable[tuple[Kernel, Size]], skipped: Iter
 
 
 def _stem(origin: Path) -> str:
-    plain = unicodedata.normalize("NFKD", origin.name.partition(".")[0]).encode("ascii", "ignore").decode()
+    plain = unicodedata.normalize("NFKD", origin.stem.removesuffix(".benchdnn")).encode("ascii", "ignore").decode()
     stem = "_".join(re.findall("[A-Za-z0-9]+", plain))[:_STEM_LENGTH]
     return stem if stem[:1].isalpha() else f"imported_{stem}".rstrip("_")
 

@@ -42,3 +42,4 @@ class Importer:
     name: str  # as `--from` takes it
     recognises: Callable[[str], bool]  # from the text
     read: Callable[[Source], Imported]
+    takes_dtype: bool = False

@@ -9,8 +9,6 @@ from kgen.errors import Error, Location
 from kgen.model import syntax
 from kgen.model.syntax import Axis, Call, Expr, FamilyValue, Kernel, Name, Number
 
-MAX_MEMBERS = 100_000
-
 
 def member_count(kernel: Kernel) -> int:
     return math.prod(len(family.rows) for family in kernel.families)
@@ -28,8 +26,6 @@ def expand(kernel: Kernel) -> list[Kernel]:
         if any(len(row) != len(family.variables) for row in family.rows):
             count = len(family.variables)
             raise Error(f"each entry must have {count} values", family.at, "write for (X, Y) in (f16, f32), (s8, s32)")
-    if member_count(kernel) > MAX_MEMBERS:
-        raise Error(f"`for` makes more than {MAX_MEMBERS:,} kernels", kernel.at, "list fewer values")
     combinations = itertools.product(*(family.rows for family in kernel.families))
     return [_Member(dict(zip(variables, itertools.chain(*rows), strict=True))).kernel(kernel) for rows in combinations]
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,11 +13,14 @@ from lark.lark import PostLex
 
 from kgen.errors import Error, Location, suggest
 from kgen.model import syntax
+from kgen.reading import check_problem_count
 from kgen.resources import data_dir
 
 CONSTANTS = {"inf": math.inf, "nan": math.nan}
 MAX_NESTING = 64
 MAX_DIGITS = 64
+MAX_STATEMENT = 20_000
+_PROBLEM_START = re.compile(r"(?:^|[;{])[^\S\n]*size\s", re.MULTILINE)
 _STATEMENTS = ("out", "let", "size", "default", "schedule", "math")
 _STARTS = ["file", "operand_type", "output_type", "expr", "value", "options", "knobs", "row", "variables"]
 _CONTINUES_LINE = {",", "=", "|", "+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "\n", ";"}
@@ -24,21 +28,23 @@ _SPOKEN = {"NAME": "a name", "NUMBER": "a number", "SHAPE": "a shape", "COMPARE"
 _SPOKEN |= {"_END": "the end of the line", "$END": "the end of the text"}
 
 
-class _TooDeep(Exception):
-    pass
+class _PastLimit(Exception):
+    """Its arguments are the token, the cause and a hint."""
 
 
 class _LineJoiner(PostLex):
     always_accept = ("_END",)
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        depth, previous = 0, ""
+        depth, length, previous = 0, 0, ""
         for token in stream:
             depth += (token in ("(", "[")) - (token in (")", "]"))
             if depth > MAX_NESTING:
-                raise _TooDeep(token)
+                raise _PastLimit(token, f"brackets nest more than {MAX_NESTING} deep", "name the parts with `let`")
+            if length > MAX_STATEMENT:
+                raise _PastLimit(token, f"this statement has more than {MAX_STATEMENT:,} words and signs", "split it")
             if token.type != "_END" or not (depth or previous in _CONTINUES_LINE):
-                previous = str(token)
+                previous, length = str(token), 0 if token.type == "_END" else length + 1
                 yield token
 
 
@@ -49,6 +55,7 @@ def _parser() -> lark.Lark:
 
 
 def parse(text: str, file: str) -> list[syntax.Kernel]:
+    check_problem_count(len(_PROBLEM_START.findall(text)), Location(file))  # parsing that many would take long
     kernels: list[syntax.Kernel] = parse_part(text, "file", Location(file))
     return kernels
 
@@ -60,9 +67,9 @@ def parse_part(text: str, rule: str, origin: Location) -> Any:
         return builder.transform(_parser().parse(text, start=rule))
     except lark.UnexpectedInput as error:
         raise builder.syntax_error(error) from None
-    except _TooDeep as error:
-        at = builder.locate(error.args[0])
-        raise Error(f"brackets nest more than {MAX_NESTING} deep", at, "name the parts with `let`") from None
+    except _PastLimit as error:
+        token, cause, hint = error.args
+        raise Error(cause, builder.locate(token), hint) from None
     except lark.exceptions.VisitError as error:
         raise error.orig_exc from None
 

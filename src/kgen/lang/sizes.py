@@ -1,8 +1,9 @@
 """Turns a kernel's `size` lines into problems."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kgen.errors import Error, raise_all
 from kgen.lang.checker import constant
@@ -19,19 +20,21 @@ _DEFAULT_TAPS = 3
 def problems_of(program: Program) -> list[Problem]:
     _settings(program, program.kernel.defaults)
     problems, errors = [], []
-    seen: Counter[str] = Counter()
     for size in program.kernel.sizes or (_default_size(program),):
         try:
-            problem = _problem(program, size)
+            problems.append(_problem(program, size))
         except Error as error:
             errors.append(Error(error.cause, error.at or size.at, error.hint))
-            continue
-        seen[problem.name] += 1
-        problems.append(
-            replace(problem, name=f"{problem.name}#{seen[problem.name]}") if seen[problem.name] > 1 else problem
-        )
     raise_all(errors)
-    return problems
+    return list(with_unique_names(problems))
+
+
+def with_unique_names(problems: Iterable[Any]) -> Iterator[Any]:
+    """The second problem of a name gets `#2`."""
+    seen: Counter[str] = Counter()
+    for problem in problems:
+        seen[problem.name] += 1
+        yield replace(problem, name=f"{problem.name}#{seen[problem.name]}") if seen[problem.name] > 1 else problem
 
 
 def _problem(program: Program, size: syntax.Size) -> Problem:

@@ -48,8 +48,8 @@ def _quantity(text: str, default_dtype: str) -> Quantity:
         raise Unsupported(f"kgen has no block scaling ({policy})")
     mask = _mask(policy, QUANTITY_POLICIES)
     number, value = rest[0].removesuffix("*"), None  # the star once meant "given at run time"
-    if values.is_real(number):
-        value, rest = values.real(number, "a value"), [*rest[1:], ""]
+    if values.is_real(number) or rest[0] == "*":
+        value, rest = values.real(number, "a value") if number else None, [*rest[1:], ""]
     if rest[2]:
         raise Error(f"{text!r} has too many fields", hint=f"write {form}")
     groups = values.shape(rest[1], "a group's size", 1)

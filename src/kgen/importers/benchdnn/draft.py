@@ -18,10 +18,14 @@ class Draft:
         self.values: dict[str, int | float] = {}
         self.features: list[str] = []  # the words of the kernel's name
 
-    def scalar(self, name: str, value: float, dtype: str = "f32") -> Name:
-        """A run-time argument, so that problems that differ only in a constant share a kernel."""
+    def scalar(self, name: str, value: float | None, dtype: str = "f32") -> Name:
+        """A run-time argument, so that problems that differ only in a constant share a kernel.
+
+        Where the file gives no value, the kernel's caller must.
+        """
         declared = self.declare(name, dtype, None)
-        self.values[declared.name] = int(value) if value % 1 == 0 and abs(value) < 1e10 else value
+        if value is not None:
+            self.values[declared.name] = int(value) if value % 1 == 0 and abs(value) < 1e10 else value
         return declared
 
     def tensor(self, name: str, dtype: str, frame: Frame, tag: str = "any", strides: Shape = ()) -> Name:

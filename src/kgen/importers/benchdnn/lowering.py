@@ -78,8 +78,7 @@ def _of(quantities: tuple[Quantity, ...], tensor: str) -> Quantity | None:
 def _declare(draft: Draft, name: str, quantity: Quantity, frame: Frame) -> Name:
     if quantity.mask != 0:
         return draft.declare(name, quantity.dtype, table_axes(quantity, frame))
-    neutral = 0 if name.endswith("_zp") else 1
-    return draft.scalar(name, neutral if quantity.value is None else quantity.value, quantity.dtype)
+    return draft.scalar(name, quantity.value, quantity.dtype)
 
 
 def _factor(draft: Draft, case: Case, tensor: str, frame: Frame) -> _Factor:

@@ -12,7 +12,7 @@ _TYPES = {name: name for name in ("f64", "f32", "f16", "bf16", "s32", "s8", "u8"
 _TYPES |= {"f8_e5m2": "f8e5m2", "f8_e4m3": "f8e4m3"}
 _FOREIGN_TYPES = {"f4_e2m1": "fp4", "f4_e3m0": "fp4", "e8m0": "block scaling"}
 _WHOLE = re.compile(r"[+-]?[0-9]{1,15}")
-_REAL = re.compile(r"[+-]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})(e-?[0-9]{1,3})?")
+_REAL = re.compile(r"[+-]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})(e-?[0-9]{1,3})?|-?inf")
 _RUN_TOGETHER = re.compile("|".join(_TYPES))
 
 
@@ -41,7 +41,7 @@ def is_real(text: str) -> bool:
 
 
 def real(text: str, what: str) -> float:
-    if not is_real(text) or abs(float(text)) > F32.largest * (1 + F32.roundoff):
+    if not is_real(text) or ("inf" not in text and abs(float(text)) > F32.largest * (1 + F32.roundoff)):
         raise Error(f"{what} cannot be {text!r}", hint="give a number that fits f32, such as 0.5 or 1e-3")
     return int(text) if _WHOLE.fullmatch(text) else float(text)
 
