@@ -2,6 +2,10 @@
 INLINE void {{ name }}() { emu::{{ name }}(); }
 
 {% endfor %}
+INLINE void cluster_arrive_relaxed() { emu::cluster_arrive(); }
+
+INLINE bool is_leader() { return thread_index() % 32 == 0; }
+
 template <class T, int N> INLINE Vec<T, N> load_cluster(int at, int rank) {
   return *static_cast<const Vec<T, N>*>(emu::remote_shared(at, sizeof(Vec<T, N>), alignof(Vec<T, N>), rank));
 }

@@ -1,5 +1,15 @@
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 
+// Orders no memory access, and so waits for none.
+INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+// True in one lane of the warp, always the same. Unlike a test of the lane, it lets TMA be issued with no loop over lanes.
+INLINE bool is_leader() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected;
+}
+
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Reads the shared memory of a block of this cluster.
