@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from kgen.emit.params import Params
-from kgen.normal.loops import Access, Affine, Group, Loop, extent_of
+from kgen.normal.loops import Access, Affine, Group, Guard, Loop, extent_of
 from kgen.symbolic import ONE, ZERO
 
 
@@ -54,10 +54,13 @@ class Indices:
             return f"{pointer} + ({' + '.join(terms)})"
         return " + ".join([pointer, *terms])
 
+    def value(self, name: str, affine: Affine) -> str:
+        """An index that fits in 32 bits."""
+        return " + ".join(self._sum(name, affine, wide=False)) or "0"
+
+    def test(self, guard: Guard) -> str:
+        return f"u32({self.value('window', guard.position)}) < u32({self.params.count('limit', guard.limit)})"
+
     def guards(self, accesses: Iterable[Access]) -> list[str]:
         """The tests that say whether the accesses' elements exist."""
-        tests = []
-        for guard in (guard for access in accesses for guard in access.guards):
-            position = " + ".join(self._sum("window", guard.position, wide=False)) or "0"
-            tests.append(f"u32({position}) < u32({self.params.count('limit', guard.limit)})")
-        return list(dict.fromkeys(tests))
+        return list(dict.fromkeys(self.test(guard) for access in accesses for guard in access.guards))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from kgen.errors import Unsupported
@@ -29,6 +29,9 @@ class Operand:
         """The access that moves the most data."""
         return max(self.loads.values(), key=lambda access: len(access.offset.coefficients), default=None)
 
+    def mapped(self, change: Callable[[Access], Access]) -> Operand:
+        return replace(self, loads={node: change(access) for node, access in self.loads.items()})
+
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
@@ -36,6 +39,10 @@ class Epilogue:
     results: tuple[Node, ...]
     loads: Mapping[Node, Access]
     stores: tuple[Access, ...]
+
+    def mapped(self, change: Callable[[Access], Access]) -> Epilogue:
+        loads = {node: change(access) for node, access in self.loads.items()}
+        return replace(self, loads=loads, stores=tuple(map(change, self.stores)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ from kgen.errors import Unsupported
 from kgen.model.graph import Load, Node, Product, uncast
 from kgen.model.program import Program, Tensor, geometry
 from kgen.normal.contraction import Contraction, Epilogue, Operand, assemble, sole_product
-from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, Loop
+from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, substituted
 from kgen.normal.windows import MAX_PADDED, Axis, Slide, slide
-from kgen.symbolic import ONE, ZERO, Values
+from kgen.symbolic import ONE, Values
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Sliding:
     filters: Group  # the channels that the image lacks
     axes: tuple[Axis, ...]  # slowest first
     image: Operand  # addressed by position, with no guards
-    other: Operand  # the filter, or in backward weight the gradient
+    other: Operand  # the filter, addressed by its own taps; in backward weight, the gradient
     epilogue: Epilogue
 
     @property
@@ -75,7 +75,11 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
         m=m,
         n=n,
         k=k,
-        accesses=({node: through_window(access, axes) for node, access in loads.items()}, loads, loads),
+        accesses=(
+            {node: through_window(access, axes) for node, access in loads.items()},
+            {node: through_filter(access, axes) for node, access in loads.items()},
+            loads,
+        ),
         stores=stores,
         conditions=(*dimensions.conditions, *(condition for one in slides for condition in one.conditions)),
     )
@@ -109,9 +113,15 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
 
 def through_window(access: Access, axes: Sequence[Axis]) -> Access:
     """An access of the image by pixel and tap. Where a phase lacks a tap both operands are 0, as 0 * NaN is NaN."""
-    offset = _substitute(access.offset, {axis.position: axis.place for axis in axes})
+    offset = substituted(access.offset, {axis.position: axis.place for axis in axes})
     guards = [guard for axis in axes for guard in (*axis.guards, *axis.tap_guards)]
     return replace(access, offset=offset, guards=_without_units(guards))
+
+
+def through_filter(access: Access, axes: Sequence[Axis]) -> Access:
+    """An access of the filter by tap and phase."""
+    offset = substituted(access.offset, {axis.source: axis.in_filter for axis in axes})
+    return replace(access, offset=offset, guards=_without_units(guard for axis in axes for guard in axis.tap_guards))
 
 
 def _access(tensor: Tensor, dims: Sequence[str], dimensions: Dimensions, slides: Sequence[Slide]) -> Access:
@@ -120,21 +130,11 @@ def _access(tensor: Tensor, dims: Sequence[str], dimensions: Dimensions, slides:
     indices = {dimensions.loops[dim]: x for one in slides for dim, x in one.indices.items() if dim in dimensions.loops}
     strides = {loop: stride.substitute(known) for loop, stride in access.offset.coefficients.items()}
     guards = [guard for one in slides for dim in dims for guard in one.guards.get(dim, ())]
-    return replace(access, offset=_substitute(Affine(strides), indices), guards=_without_units(guards))
-
-
-def _substitute(affine: Affine, indices: Mapping[Loop, Affine]) -> Affine:
-    """Write some loops in terms of others. Loops of one step drop out."""
-    coefficients, constant = {}, affine.constant
-    for loop, factor in affine.coefficients.items():
-        index = indices.get(loop, Affine({loop: ONE}))
-        constant += factor * index.constant
-        coefficients |= {inner: factor * x for inner, x in index.coefficients.items() if inner.extent != ONE}
-    return Affine({loop: x for loop, x in coefficients.items() if x != ZERO}, constant)
+    return replace(access, offset=substituted(Affine(strides), indices), guards=_without_units(guards))
 
 
 def _without_units(guards: Iterable[Guard]) -> tuple[Guard, ...]:
-    return tuple(replace(guard, position=_substitute(guard.position, {})) for guard in guards)
+    return tuple(replace(guard, position=substituted(guard.position, {})) for guard in guards)
 
 
 def _groups(program: Program, product: Product, dimensions: Dimensions, slides: Sequence[Slide]) -> list[Group]:

@@ -22,6 +22,10 @@ def extent_of(group: Group) -> Int:
     return product(loop.extent for loop in group)
 
 
+def without_units(group: Group) -> Group:
+    return tuple(loop for loop in group if loop.extent != ONE)
+
+
 def dims_of(group: Group) -> tuple[str, ...]:
     return tuple(dim for loop in group for dim in loop.dims)
 
@@ -35,6 +39,16 @@ class Affine:
 
     def along(self, loop: Loop | None) -> Int:
         return ZERO if loop is None else self.coefficients.get(loop, ZERO)
+
+
+def substituted(affine: Affine, indices: Mapping[Loop, Affine]) -> Affine:
+    """Write some loops in terms of others. Loops of one step drop out."""
+    coefficients, constant = {}, affine.constant
+    for loop, factor in affine.coefficients.items():
+        index = indices.get(loop, Affine({loop: ONE}))
+        constant += factor * index.constant
+        coefficients |= {inner: factor * x for inner, x in index.coefficients.items() if inner.extent != ONE}
+    return Affine({loop: x for loop, x in coefficients.items() if x != ZERO}, constant)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,8 @@ class Axis:
     dilation: Int
     start: Int
     padded: bool  # whether any position is outside
+    source: Loop  # the filter's own taps
+    in_filter: Affine  # which of them goes with a tap and a phase
     # Strided backward data only: each phase has its own pixels of the result and its own taps of the filter.
     phases: Group = ()
     tap_guards: tuple[Guard, ...] = ()  # which taps a phase has
@@ -38,6 +40,12 @@ class Axis:
     @property
     def is_pointwise(self) -> bool:
         return self.tap.extent == self.stride == ONE and not self.padded and not self.phases
+
+
+def pointwise(pixel: Loop) -> Axis:
+    """An axis whose pixels are its positions."""
+    tap = Loop(ONE)
+    return Axis(pixel, tap, Loop(pixel.extent), ONE, ONE, ZERO, False, tap, _at(tap))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +77,14 @@ def slide(window: Window, geometry: Geometry, sizes: Values, backward_data: bool
     tap, padded = Loop(taps), (before, after) != (ZERO, ZERO)
     if backward_data:
         pixel, position = Loop(image, (window.image,)), Loop(convolved)
-        axis = Axis(pixel, tap, position, ONE, dilation, before - (taps - 1) * dilation, padded or taps != ONE)
-        indices = {window.image: _at(pixel), window.tap: Affine({tap: lift(-1)}, taps - 1)}
-        return Slide(axis, indices | {window.convolved: _at(position)}, {}, known, conditions)
+        start, source, backwards = before - (taps - 1) * dilation, Loop(taps), Affine({tap: lift(-1)}, taps - 1)
+        axis = Axis(pixel, tap, position, ONE, dilation, start, padded or taps != ONE, source, backwards)
+        indices = {window.image: _at(pixel), window.tap: _at(source), window.convolved: _at(position)}
+        return Slide(axis, indices, {}, known, conditions)
     pixel, position = Loop(convolved, (window.image,)), Loop(image)
     indices = {window.image: _at(position), window.tap: _at(tap), window.convolved: _at(pixel)}
-    return Slide(Axis(pixel, tap, position, stride, dilation, before * -1, padded), indices, {}, known, conditions)
+    axis = Axis(pixel, tap, position, stride, dilation, before * -1, padded, tap, _at(tap))
+    return Slide(axis, indices, {}, known, conditions)
 
 
 def _at(loop: Loop) -> Affine:
@@ -118,10 +128,10 @@ def _phases(
     in_image = Affine({pixel: lift(stride), phase: lift(dilation), gap: ONE}, lift(least_i * stride + shift))
     in_filter = Affine({phase: ONE, tap: lift(-period)}, lift(first + most_j * period))
     tap_guards = (*(() if even else (Guard(in_filter, lift(taps)),)), *((Guard(_at(gap), ONE),) if gaps > 1 else ()))
-    start = lift(least_i - most_j * spacing)
+    start, source = lift(least_i - most_j * spacing), Loop(lift(taps))
     phases = tuple(loop for loop in (gap, phase) if loop.extent != ONE)
     return (
-        Axis(pixel, tap, position, ONE, lift(spacing), start, True, phases, tap_guards),
-        {window.image: in_image, window.tap: in_filter, window.convolved: _at(position)},
-        {window.image: (Guard(in_image, image),), window.tap: tap_guards},
+        Axis(pixel, tap, position, ONE, lift(spacing), start, True, source, in_filter, phases, tap_guards),
+        {window.image: in_image, window.tap: _at(source), window.convolved: _at(position)},
+        {window.image: (Guard(in_image, image),)},
     )

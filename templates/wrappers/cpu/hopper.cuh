@@ -39,6 +39,10 @@ INLINE void tma_store_{{ rank }}d(const TensorMap& map, int from, const int (&at
 INLINE void tma_im2col_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}], const u16 (&tap)[{{ rank - 2 }}]) {
   emu::tma_load(to, &map, barrier, at, {{ rank }}, tap, 0);
 }
+
+INLINE void tma_im2col_multicast_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}], const u16 (&tap)[{{ rank - 2 }}], u16 blocks) {
+  emu::tma_load(to, &map, barrier, at, {{ rank }}, tap, blocks);
+}
 {% endif %}
 {% endfor %}
 

@@ -75,6 +75,11 @@ INLINE void tma_im2col_{{ rank }}d(int to, const TensorMap& map, int barrier, co
   asm volatile("{{ load }}.im2col.mbarrier::complete_tx::bytes [%0], [%1, {{ slots(3, rank) }}], [%2], {{ slots(3 + rank, rank - 2) }};"
                :: {{ common }}{{ operands("r", "at", rank) }}{{ operands("h", "tap", rank - 2) }} : "memory");
 }
+
+INLINE void tma_im2col_multicast_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}], const u16 (&tap)[{{ rank - 2 }}], u16 blocks) {
+  asm volatile("{{ load }}.im2col.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {{ slots(4, rank) }}], [%2], {{ slots(4 + rank, rank - 2) }}, %3;"
+               :: {{ common }}, "h"(blocks){{ operands("r", "at", rank) }}{{ operands("h", "tap", rank - 2) }} : "memory");
+}
 {% endif %}
 {% endfor %}
 

@@ -1,7 +1,7 @@
 """How each operand of a wgmma kernel reaches shared memory: by TMA, from where it lies or from a packed copy."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kgen.emit.addressing import Indices
@@ -9,9 +9,9 @@ from kgen.emit.params import Params
 from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.facts import Layout, layout_of
 from kgen.engines.contraction.pack import pack, varying
-from kgen.engines.contraction.tma import Slot, map_conditions, tensor_map
+from kgen.engines.contraction.tma import Slot, map_conditions, plus, tensor_map
 from kgen.engines.draft import Draft
-from kgen.engines.schedule import Request
+from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Group, extent_of
 from kgen.tables.dtypes import F32, TF32, DType
@@ -38,6 +38,13 @@ class Feed(Protocol):
         """Add any pre-pass to the draft, and the tensor map to the parameters."""
 
 
+class Walk(Protocol):
+    """A way through k that is not a plain count, and whose length may differ from tile to tile."""
+
+    def lower(self, params: Params) -> object:
+        """What `contraction/wgmma_walk.j2` spells out."""
+
+
 @dataclass(frozen=True)
 class Wiring:
     """A way to feed a contraction. Its form may group the loops differently from the normal one."""
@@ -45,6 +52,10 @@ class Wiring:
     form: Contraction
     a: Feed
     b: Feed
+    knobs: Knobs = field(default_factory=dict)
+    depth: int | None = None  # a tile's k, if the feeds depend on it
+    walk: Walk | None = None  # the feeds then take a `Walk` for k
+    box_rows: Mapping[str, int] = field(default_factory=dict)  # for a or b, if it comes in whole boxes of so many rows
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class MatrixFeed:
         first, second = ("k", f"tile.{slot.row}") if self.k_major else (f"tile.{slot.row}", "k")
         for plane in range(slot.planes):
             for index in range(slot.boxes):
-                at = [f"{first} + {index * slot.line_elements}" if index else first, second + slot.own_lines, *outer]
+                at = [plus(first, index * slot.line_elements), second + slot.own_lines, *outer]
                 lines.append(slot.load(name, plane * slot.boxes + index, [*at, str(plane)] if slot.planes > 1 else at))
         return FeedCode(name, lines)
 

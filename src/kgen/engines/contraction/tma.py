@@ -25,10 +25,12 @@ class Slot:
     k_major: bool
     planes: int = 1
     cluster: int = 1  # this many blocks share the tile, and each loads its part of every box for all
+    box_rows: int | None = None  # if it is not k-major, and its lines are shorter than they could be
 
     @property
     def line_bytes(self) -> int:
-        return min(SWIZZLE_BYTES, self.block_k * self.dtype.bytes) if self.k_major else SWIZZLE_BYTES
+        elements = self.block_k if self.k_major else self.box_rows or SWIZZLE_BYTES
+        return min(SWIZZLE_BYTES, elements * self.dtype.bytes)
 
     @property
     def line_elements(self) -> int:
@@ -75,12 +77,19 @@ class Slot:
         """What to add to a box's first line to get this block's."""
         return f" + rank * {self.lines // self.cluster}" if self.cluster > 1 else ""
 
-    def load(self, tensor_map: str, box: int, at: Sequence[str]) -> str:
-        to, coordinates = f"to + {box * self.box_bytes}" if box else "to", f"{{{', '.join(at)}}}"
-        if self.cluster == 1:
-            return f"tma_load_{len(at)}d({to}, {tensor_map}, barrier, {coordinates});"
-        to, everyone = f"{to} + rank * {self.box_bytes // self.cluster}", (1 << self.cluster) - 1
-        return f"tma_multicast_{len(at)}d({to}, {tensor_map}, barrier, {coordinates}, {everyone:#b});"
+    def load(self, tensor_map: str, box: int | str, at: Sequence[str], offsets: Sequence[str] = ()) -> str:
+        """`offsets` are those of a tap, for an im2col map."""
+        to = f"to + {box} * {self.box_bytes}" if isinstance(box, str) else plus("to", box * self.box_bytes)
+        arguments = [tensor_map, "barrier", *(f"{{{', '.join(values)}}}" for values in (at, offsets) if values)]
+        kind = "im2col" if offsets else "load"
+        if self.cluster > 1:
+            to, kind = f"{to} + rank * {self.box_bytes // self.cluster}", "im2col_multicast" if offsets else "multicast"
+            arguments.append(f"{(1 << self.cluster) - 1:#b}")
+        return f"tma_{kind}_{len(at)}d({', '.join([to, *arguments])});"
+
+
+def plus(text: str, amount: int) -> str:
+    return f"{text} + {amount}" if amount else text
 
 
 def map_conditions(access: Access, axes: Sequence[Group]) -> list[Int]:

@@ -9,13 +9,15 @@ from kgen.engines.contraction import cost
 from kgen.engines.contraction.arithmetic import SPLIT_PRODUCTS, Arithmetic, arithmetic_of
 from kgen.engines.contraction.epilogue import finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
-from kgen.engines.contraction.feeds import Wiring, wirings
+from kgen.engines.contraction.feeds import Wiring
+from kgen.engines.contraction.loaders import LOADERS, loaders
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.contraction.wgmma_geometry import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Geometry
 from kgen.engines.contraction.wgmma_stores import Store, store_of, tma_store
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
+from kgen.normal.convolution import Convolution
 from kgen.normal.loops import extent_of
 from kgen.plan import SM_COUNT
 from kgen.symbolic import ONE, ceil_div, maximum, minimum
@@ -27,11 +29,14 @@ _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA c
 _BAND_ROWS = 2048  # tiles that run together then cover a square, which reads the least from memory
 
 
-def _tiles(facts: Facts, arithmetic: Arithmetic) -> list[tuple[int, int, int]]:
+def _tiles(facts: Facts, arithmetic: Arithmetic, wiring: Wiring) -> list[tuple[int, int, int]]:
     block_k = min((depth for depth in arithmetic.depths if depth >= facts.k), default=arithmetic.depths[0])
+    block_k = wiring.depth or block_k
     heights = [side for side in (64, 128, 256) if side < 2 * facts.m or side == 64]
     # Of the widths that need equally many tiles, only the narrowest is of use.
-    widths = {-(-facts.n // side): side for side in reversed(_WIDTHS)}.values()
+    widths = {
+        -(-facts.n // side): side for side in reversed(_WIDTHS) if side % wiring.box_rows.get("b", 1) == 0
+    }.values()
     spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
     least = min(64 * 128, spare, 64 * max(widths))
     return [(m, n, block_k) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
@@ -42,7 +47,7 @@ def _geometries(
 ) -> Iterator[tuple[Geometry, int]]:
     """Each with its count of tiles."""
     sms = facts.target.sm_count
-    for tile in request.options("tile", _tiles(facts, arithmetic)):
+    for tile in request.options("tile", _tiles(facts, arithmetic, wiring)):
         rows, columns = -(-facts.m // tile[0]), -(-facts.n // tile[1])
         many = facts.batch * rows * columns > sms
         for pingpong in request.options("pingpong", YES_NO if many and not arithmetic.promotes else ("no",)):
@@ -70,11 +75,15 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
         yield Rejection({}, "the problem is too small to pay for TMA")
         return
     # wgmma takes 64 rows or more of a and as few as 16 of b, and splits only a in registers.
-    for swap in request.options("swap", YES_NO if m < n and (m <= 128 or arithmetic.split) else ("no",)):
+    either_way = isinstance(form, Convolution) or (m < n and (m <= 128 or arithmetic.split))
+    for swap in request.options("swap", YES_NO if either_way else ("no",)):
         turned = form.transposed() if swap == "yes" else form
         arithmetic = arithmetic_of(turned)
         assert isinstance(arithmetic, Arithmetic)
-        for wiring in wirings(turned, arithmetic, request):
+        wirings = list(loaders(turned, arithmetic, request))
+        if not wirings:
+            yield Rejection({"swap": swap}, "that loader does not take this problem's window, channels or types")
+        for wiring in wirings:
             facts = facts_of(wiring.form, request)
             for geometry, tiles in _geometries(wiring, arithmetic, facts, request):
                 yield from _candidates(geometry, tiles, facts, request, swap)
@@ -89,6 +98,7 @@ def _candidates(
         "pingpong": YES_NO[geometry.pingpong],
         "cluster": geometry.cluster,
         "swap": swap,
+        **geometry.wiring.knobs,
     }
     if reason := geometry.refusal():
         yield Rejection(shape, reason)
@@ -195,6 +205,8 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         products=SPLIT_PRODUCTS,
         wgmma=draft.instruction("multiply_add", instruction),
         feeds=feeds,
+        walk=geometry.wiring.walk and geometry.wiring.walk.lower(params),
+        parts=parts,
         slab_store=tma_store(draft, params, form, store) if store.kind == "tma" else None,
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
         counts={
@@ -210,4 +222,4 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
 
 
 _KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}
-ENGINE = Engine("wgmma", {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO}, _propose)
+ENGINE = Engine("wgmma", {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "loader": LOADERS}, _propose)

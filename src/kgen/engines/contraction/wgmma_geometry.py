@@ -39,12 +39,16 @@ class Geometry:
 
     @cached_property
     def a(self) -> Slot:
-        return Slot("a", "m", self.arithmetic.a_type, self.tile[0], self.tile[2], self.wiring.a.k_major)
+        wiring, (block_m, _, block_k) = self.wiring, self.tile
+        return Slot(
+            "a", "m", self.arithmetic.a_type, block_m, block_k, wiring.a.k_major, 1, 1, wiring.box_rows.get("a")
+        )
 
     @cached_property
     def b(self) -> Slot:
         kind, (_, block_n, block_k) = self.arithmetic, self.tile
-        return Slot("b", "n", kind.b_type, block_n, block_k, self.wiring.b.k_major, kind.b_planes, self.cluster)
+        k_major, box_rows = self.wiring.b.k_major, self.wiring.box_rows.get("b")
+        return Slot("b", "n", kind.b_type, block_n, block_k, k_major, kind.b_planes, self.cluster, box_rows)
 
     @property
     def stage_bytes(self) -> int:
@@ -61,6 +65,8 @@ class Geometry:
             return f"a tile is a multiple of {64 * self.sharing} by a multiple of 16, and at most 256 each way"
         if block_k not in self.arithmetic.depths:
             return f"a tile's k is {' or '.join(map(str, self.arithmetic.depths))} for these types"
+        if block_n % (self.b.box_rows or 1):
+            return f"this loader fills a multiple of {self.b.box_rows} of a tile's n"
         if self.b.lines % (8 * self.cluster):
             return "each block of a cluster loads a multiple of 8 lines of b"
         sums = self.blocks_m * block_n // 2 * (2 if self.arithmetic.promotes else 1)

@@ -1,0 +1,232 @@
+"""The ways to feed wgmma a convolution without writing out its windows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from kgen.engines.contraction.arithmetic import Arithmetic
+from kgen.engines.contraction.feeds import Feed, Wiring, matrix_feed, wirings
+from kgen.engines.contraction.grid import power_of_two
+from kgen.engines.contraction.im2col import ImageFeed, window_conditions
+from kgen.engines.contraction.sources import Source, in_place, packing_of
+from kgen.engines.contraction.taps import MAX_CHANNELS, FilterFeed, TapWalk
+from kgen.engines.contraction.tma import SWIZZLE_BYTES
+from kgen.engines.schedule import Request
+from kgen.normal.contraction import Contraction, Epilogue
+from kgen.normal.convolution import Convolution, Sliding, through_filter, through_window
+from kgen.normal.loops import (
+    Access,
+    Affine,
+    Group,
+    Guard,
+    Loop,
+    Merger,
+    dims_of,
+    extent_of,
+    innermost,
+    substituted,
+    without_units,
+)
+from kgen.normal.windows import pointwise
+from kgen.symbolic import ONE, Int, ceil_div, lift, product, round_up
+from kgen.tables.dtypes import F32, DType
+
+LOADERS = ("im2col", "folded", "matrix")
+_MOST_FOLDED = 32  # channels
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """The copy of the image has rows of padded pixels, and a pixel's channels run on into its neighbours'."""
+
+    line: Group
+    overlaps: Mapping[Loop, Int]
+
+
+@dataclass(frozen=True)
+class _Setting:
+    form: Convolution
+    sliding: Sliding
+    arithmetic: Arithmetic
+    request: Request
+    conditions: tuple[Int, ...] = ()
+    fold: _Fold | None = None
+
+    @property
+    def image_first(self) -> bool:
+        return self.form.a.value is self.sliding.image.value
+
+    @property
+    def types(self) -> tuple[DType, DType]:
+        """The image's and the other operand's."""
+        a, b = self.arithmetic.a_type, self.arithmetic.b_type
+        return (a, b) if self.image_first else (b, a)
+
+    @property
+    def other_planes(self) -> int:
+        return self.arithmetic.b_planes if self.image_first else 1
+
+
+def loaders(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
+    for loader in request.options("loader", LOADERS):
+        named = {"loader": loader} if isinstance(form, Convolution) else {}
+        if loader == "matrix":
+            yield from (replace(wiring, knobs=named) for wiring in wirings(form, arithmetic, request))
+        elif isinstance(form, Convolution) and (setting := _setting(form, arithmetic, request, loader)):
+            found = _summing_pixels(setting) if form.sliding.sums_pixels else _summing_taps(setting)
+            yield from (replace(wiring, knobs=named) for wiring in found)
+
+
+def _setting(form: Convolution, arithmetic: Arithmetic, request: Request, loader: str) -> _Setting | None:
+    sliding = form.sliding
+    sizes = [extent_of(group) for group in (sliding.groups, sliding.images, sliding.channels, sliding.filters)]
+    pixels = extent_of(sliding.groups + sliding.images + sliding.pixels)
+    conditions = (*(ONE.at_most(size) for size in sizes), *(ONE.at_most(x.position.extent) for x in sliding.axes))
+    conditions += ((sizes[0] * sizes[2]).at_most(MAX_CHANNELS), pixels.at_most(2 * MAX_CHANNELS))
+    setting = _Setting(form, sliding, arithmetic, request, conditions)
+    # Only a is split in registers, and an im2col map has no axis to spare for planes.
+    if len(sliding.groups) > 1 or len(sliding.channels) > 1 or (arithmetic.split and not setting.image_first):
+        return None
+    if not request.holds(conditions):
+        return None
+    chosen = _folded(setting) if loader == "folded" else setting
+    return chosen if chosen and request.holds(window_conditions(chosen.sliding.axes)) else None
+
+
+def _folded(setting: _Setting) -> _Setting | None:
+    """Make the last axis's taps channels, so that a few channels still fill a line."""
+    sliding, values = setting.sliding, setting.request.values
+    *outer, last = sliding.axes
+    count = extent_of(sliding.channels)
+    if last.dilation != ONE or last.phases or last.tap.extent == ONE or not 0 < count(values) <= _MOST_FOLDED:
+        return None
+    # Each pixel's line starts on a multiple of 16 bytes.
+    per_16_bytes = 16 // setting.types[0].bytes
+    width = max(power_of_two(count(values)), per_16_bytes // math.gcd(per_16_bytes, last.stride(values)))
+    channel, place = Loop(lift(width)), Loop((last.pixel.extent - 1) * last.stride + last.tap.extent)
+    # The copy starts at the padding, as a window of one tap that takes every position would.
+    row = replace(pointwise(place), position=last.position, start=last.start, padded=last.padded)
+    axis = pointwise(last.pixel)
+
+    def widen(access: Access) -> Access:
+        return _widened(access, innermost(sliding.channels), channel)
+
+    image = sliding.image.mapped(lambda access: widen(through_window(access, [row])))
+    if sliding.sums_pixels:
+        sliding = replace(sliding, epilogue=sliding.epilogue.mapped(widen))
+    else:
+        sliding = replace(sliding, other=sliding.other.mapped(lambda access: widen(through_filter(access, [last]))))
+    conditions = (count.at_most(width), (last.stride * width).multiple_of(per_16_bytes))
+    return replace(
+        setting,
+        sliding=replace(sliding, image=image, axes=(*outer, axis), channels=(last.tap, channel)),
+        conditions=(*setting.conditions, *conditions, (place.extent * width).at_most(MAX_CHANNELS)),
+        fold=_Fold((place, channel), {last.tap: lift(width), axis.position: last.stride * width}),
+    )
+
+
+def _widened(access: Access, loop: Loop | None, wider: Loop) -> Access:
+    """An access in terms of a loop that runs past the end of its own."""
+    index = Affine({wider: ONE})
+    renamed = {loop: index} if loop else {}
+    guards = [replace(guard, position=substituted(guard.position, renamed)) for guard in access.guards]
+    guards.append(Guard(index, loop.extent if loop else ONE))
+    return replace(access, offset=substituted(access.offset, renamed), guards=tuple(guards))
+
+
+def _image_feed(setting: _Setting, batch: Group, in_line: Mapping[bool, list[Int]]) -> tuple[Feed, list[Int]] | None:
+    """`in_line` says what it takes to make the groups ranges of the channels (True), or of the images (False)."""
+    sliding, request, dtype = setting.sliding, setting.request, setting.types[0]
+    groups, positions = sliding.groups, tuple(axis.position for axis in sliding.axes)
+    found = []
+    for among_channels, conditions in (in_line if groups else {False: []}).items():
+        line = (groups if among_channels else ()) + sliding.channels
+        outer = (() if among_channels else groups) + sliding.images
+        axes = (line, *((loop,) for loop in positions[::-1]), outer)
+        if not request.holds(conditions) or (setting.fold and among_channels):
+            continue
+        if fold := setting.fold:
+            packing = packing_of(sliding.image, (outer, positions[:-1], fold.line), dtype.bytes, request)
+            source = Source(sliding.image, axes, replace(packing, overlaps=fold.overlaps))
+        else:
+            source = in_place(sliding.image, axes, dtype, request) or Source(
+                sliding.image, axes, packing_of(sliding.image, (outer, positions, line), dtype.bytes, request)
+            )
+        shape = (sliding.axes, sliding.images, extent_of(sliding.channels), batch, innermost(groups))
+        found.append((ImageFeed(source, *shape, among_channels, not sliding.sums_pixels), conditions))
+    return min(found, key=lambda pair: pair[0].pack_bytes, default=None)
+
+
+def _filter_feed(setting: _Setting, batch: Group) -> Feed:
+    sliding, request, dtype, planes = setting.sliding, setting.request, setting.types[1], setting.other_planes
+    sources = tuple(axis.source for axis in sliding.axes)
+    outer = (sources, *([sliding.groups] if sliding.groups else []))
+    straight, turned = (sliding.channels, sliding.filters, *outer), (sliding.filters, sliding.channels, *outer)
+    common = (sliding.axes, batch, innermost(sliding.groups))
+    if planes == 1 and (source := in_place(sliding.other, straight, dtype, request)):
+        return FilterFeed(source, *common, True)
+    if dtype.bits == 16 and planes == 1 and (source := in_place(sliding.other, turned, dtype, request)):
+        return FilterFeed(source, *common, False)
+    # The copy's rows run in the filter's own order, so that neighbouring threads read neighbouring elements.
+    main = sliding.other.main
+    filters_last = main is not None and main.stride(innermost(sliding.filters)) == ONE
+    rows = sources + sliding.filters if filters_last else sliding.filters + sources
+    packing = packing_of(sliding.other, (sliding.groups, rows, sliding.channels), dtype.bytes * planes, request)
+    return FilterFeed(Source(sliding.other, straight, packing), *common, True)
+
+
+def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
+    """Forward and backward data. A step is a block of channels under one tap."""
+    sliding, request = setting.sliding, setting.request
+    channels, batch = extent_of(sliding.channels), sliding.phases + sliding.groups
+    # Of the depths that pad the channels alike, only the deepest is of use.
+    depths = {round_up(channels, x)(request.values): x for x in reversed(setting.arithmetic.depths)}.values()
+    for _, _, depth in request.options("tile", [(0, 0, depth) for depth in depths]):
+        # TMA fills with zeros past the last channel, but not past a group's last.
+        image = _image_feed(setting, batch, {True: [channels.multiple_of(depth)], False: []})
+        assert image
+        steps = ceil_div(product(axis.source.extent for axis in sliding.axes), extent_of(sliding.phases))
+        k = Loop(steps * round_up(channels, depth), dims_of(setting.form.sliding.channels))
+        form = _form(setting, sliding.epilogue, batch, sliding.images + sliding.pixels, (k,), image[1])
+        feeds = (image[0], _filter_feed(setting, batch))
+        a, b = feeds if setting.image_first else feeds[::-1]
+        yield Wiring(form, a, b, depth=depth, walk=TapWalk(sliding.axes, channels, batch))
+
+
+def _summing_pixels(setting: _Setting) -> Iterator[Wiring]:
+    """Backward weight. A step is a run of pixels, and each box of the image is under a tap of its own."""
+    sliding, request, dtype = setting.sliding, setting.request, setting.types[0]
+    if not sliding.channels or not (dtype.bits == 16 or dtype == F32):
+        return
+    channels, (first, *inner) = extent_of(sliding.channels), sliding.channels
+    # A tile's last pixels must be zeros, and not the next group's.
+    image = _image_feed(setting, sliding.groups, {True: [(channels * dtype.bytes).multiple_of(16)]})
+    if not image:
+        return
+    lines = [x // dtype.bytes for x in ((SWIZZLE_BYTES,) if dtype == F32 else (32, 64, SWIZZLE_BYTES))]
+    line = min(lines[::-1], key=lambda x: round_up(channels, x)(request.values) * (1 + lines[-1] / x / 4))
+    step = max(1, line // extent_of(tuple(inner)).value)
+    epilogue, conditions = sliding.epilogue, image[1]
+    if request.holds([first.extent.multiple_of(step)]):
+        conditions = [*conditions, first.extent.multiple_of(step)]
+    else:
+        narrow, first = first, Loop(round_up(first.extent, step), first.dims)
+        epilogue = epilogue.mapped(lambda access: _widened(access, narrow, first))
+    merger = Merger(sliding.other.loads.values())
+    k, filters = merger.group(without_units(sliding.images + sliding.pixels)), merger.group(sliding.filters)
+    form = _form(setting, epilogue, sliding.groups, (*sliding.taps, first, *inner), k, conditions)
+    other = sliding.other.mapped(merger.access)
+    feeds = (image[0], matrix_feed(form, other, filters, setting.types[1], setting.other_planes, request))
+    a, b = feeds if setting.image_first else feeds[::-1]
+    yield Wiring(form, a, b, box_rows={"a" if setting.image_first else "b": line})
+
+
+def _form(
+    setting: _Setting, epilogue: Epilogue, batch: Group, rows: Group, k: Group, conditions: list[Int]
+) -> Contraction:
+    """The contraction as the epilogue and the tile order see it. `rows` are the image's."""
+    form, merger = setting.form, Merger([*epilogue.stores, *epilogue.loads.values()])
+    sides = merger.group(without_units(rows)), merger.group(setting.sliding.filters)
+    m, n = sides if setting.image_first else sides[::-1]
+    all_conditions = (*form.conditions, *setting.conditions, *conditions)
+    return Contraction(batch, m, n, k, form.a, form.b, epilogue.mapped(merger.access), all_conditions, form.math)
