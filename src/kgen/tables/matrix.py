@@ -47,8 +47,8 @@ PTX_TYPES |= {S32: "s32", S8: "s8", U8: "u8"}
 def _mma_sync(
     a: DType, b: DType, d: DType, targets: tuple[str, ...] = ("nvidia",), math: str | None = None
 ) -> MatrixInstruction:
-    """Every m16n8 shape covers 32 bytes of k, and each register holds 4 of them."""
-    run = 32 // a.bits
+    """Every m16n8 shape covers 32 bytes of k, and each register holds 4 of them; f64 is laid out as tf32 is."""
+    run = max(1, 32 // a.bits)
     k = 8 * run
     types = ".".join(PTX_TYPES[dtype] for dtype in (d, a, b, d))
     within = f"lane % 4 * {run} + e % {run}"
@@ -100,6 +100,7 @@ _FP8, _FNUZ, _BYTES, _RDNA = (F8E4M3, F8E5M2), (F8E4M3FNUZ, F8E5M2FNUZ), (S8, U8
 INSTRUCTIONS = (
     *(_mma_sync(dtype, dtype, F32) for dtype in (F16, BF16, TF32)),
     *(_mma_sync(a, b, S32) for a in _BYTES for b in _BYTES),
+    _mma_sync(F64, F64, F64, ("sm_90a", "sm_100")),
     # These two chips widen the operands to f16, and sum in f32.
     *(_mma_sync(a, b, F32, ("sm_90a", "sm_100")) for a in _FP8 for b in _FP8),
     # sm_89 keeps 13 bits of a sum's mantissa (arXiv 2411.10958), and no manual says what sm_120 keeps.

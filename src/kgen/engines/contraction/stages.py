@@ -47,7 +47,7 @@ def stage_of(
     size, op = operand.dtype.bytes, multiplier.instruction
     fast, slow = reversed(tile) if layout.k_major else tile
     if op is None or target.has("ldmatrix"):
-        placement = _padded(fast, slow, size, layout.k_major)
+        placement = _padded(fast, slow, size, layout.k_major, op is not None)
     elif layout.k_major:
         placement = _in_planes(*tile, size)
     else:
@@ -58,8 +58,9 @@ def stage_of(
     return Stage(layout.k_major, placement, width, -(-fast * slow // (width * threads)), copied, size)
 
 
-def _padded(fast: int, slow: int, size: int, k_major: bool) -> Placement:
-    pitch = -(-fast * size // 16) * 16 + (16 if k_major or size < 4 else 32)
+def _padded(fast: int, slow: int, size: int, k_major: bool, fragments: bool) -> Placement:
+    # Four lanes read a line's f64 elements side by side.
+    pitch = -(-fast * size // 16) * 16 + (16 if size < 4 or (k_major and not (fragments and size == 8)) else 32)
     return Placement(f"row * {pitch} + k * {size}" if k_major else f"k * {pitch} + row * {size}", slow * pitch, 32)
 
 

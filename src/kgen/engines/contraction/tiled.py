@@ -204,7 +204,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
     steps, blocks = -(-facts.k // (block_k * split.total)), tiles * split.total
     per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
     if op := multiplier.instruction:
-        slow = [1 if x.k_major or x.element_bytes == 2 else 16 // x.element_bytes for x in operands]
+        slow = [1 if x.k_major or x.element_bytes in (2, 8) else 16 // x.element_bytes for x in operands]
         fragments = (m * slow[0] + n * slow[1]) * k * geometry.a.element_bytes / 512
         multiplying = m * n * k / (op.m * op.n * op.k) + fragments * (5 if op.a_type == TF32 else 1)
     else:
