@@ -38,6 +38,7 @@ void await_previous_kernel();
 void barrier(int id, int threads, bool wait);  // 0 threads: all of the block's
 void cluster_arrive();
 void cluster_wait();
+void set_registers(int count);
 void sync_warp();
 void shuffle(void* to, const void* from, int bytes, int lane);
 

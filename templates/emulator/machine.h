@@ -14,7 +14,7 @@
 
 namespace emu {
 
-constexpr int POISON = 0xFF;  // NaN in every float format
+constexpr int POISON = 0xFF, OTHER_POISON = 0x5A;  // the first is NaN in every IEEE format
 constexpr int MAX_LANES = 64;
 
 struct Thread;
@@ -76,6 +76,7 @@ struct Warp {
   std::deque<Wgmma> wgmmas;
   int wgmma_groups = 0;
   bool wgmma_fenced = false;
+  int registers = 0;  // for each thread, once setmaxnreg has said
 };
 
 // Who last wrote 16 bytes of shared memory with an ordinary store, and how many proxy fences it had passed by then.
@@ -110,7 +111,7 @@ struct Launch {
   const void* params;
   const Region* regions;
   int64_t region_count, blocks, threads, shared_bytes, cluster, lanes;
-  int64_t reversed;  // blocks and warps run last to first, so that a second run tries the other order
+  int64_t reversed;  // for a second run: blocks and warps go last to first, and shared memory starts with another poison
 };
 
 extern Launch launch;
@@ -129,9 +130,5 @@ char* shared_of(Block& block, int at, int bytes, int alignment);
 // What TMA or wgmma reads: it must not have been written without a proxy fence since.
 const char* async_shared(Block& block, int at, int bytes);
 inline int swizzled(int at, int width) { return width ? at ^ (at >> 7 & (width / 16 - 1)) << 4 : at; }
-
-// `count` elements that lie side by side, from the `first`-th on.
-void decode(const Format& format, const void* from, int first, int count, double* to);
-void encode(const Format& format, void* to, int index, double value);
 
 }  // namespace emu

@@ -1,7 +1,7 @@
 // ldmatrix, stmatrix, the warp-wide matrix instructions and wgmma. Each instruction rounds its sums once.
 #include <algorithm>
 
-#include "machine.h"
+#include "numbers.h"
 
 namespace emu {
 
@@ -17,57 +17,77 @@ struct Matrices {
 
 uint16_t& element(Warp& warp, int matrix, int row, int column) { return static_cast<Matrices*>(warp.operands[8 * matrix + row])->row[column]; }
 
-// d[m][n] += a[m][k] * b[k][n]
-void multiply(double* __restrict d, const double* __restrict a, const double* __restrict b, int m, int n, int k) {
-  for (int row = 0; row < m; ++row)
-    for (int step = 0; step < k; ++step) {
-      const double factor = a[row * k + step];
-      for (int column = 0; column < n; ++column) d[row * n + column] += factor * b[step * n + column];
+// d[m][n] += a[m][k] * b[k][n], for m and n that are multiples of 4 and 8. Most of the emulator's time is spent here.
+#if defined(__x86_64__) && defined(__GLIBC__)
+__attribute__((target_clones("avx2", "default")))
+#endif
+void multiply(double* d, const double* a, const double* b, int m, int n, int k) {
+  typedef double Four __attribute__((vector_size(32), aligned(8)));
+  for (int column = 0; column < n; column += 8)
+    for (int row = 0; row < m; row += 4) {
+      Four sums[4][2];
+      for (int i = 0; i < 8; ++i) sums[i / 2][i % 2] = reinterpret_cast<Four*>(d + (row + i / 2) * n + column)[i % 2];
+      for (int step = 0; step < k; ++step)
+        for (int i = 0; i < 8; ++i)
+          sums[i / 2][i % 2] += a[(row + i / 2) * k + step] * reinterpret_cast<const Four*>(b + step * n + column)[i % 2];
+      for (int i = 0; i < 8; ++i) reinterpret_cast<Four*>(d + (row + i / 2) * n + column)[i % 2] = sums[i / 2][i % 2];
     }
 }
 
 // Spreads a lane's fragment into a matrix whose element (row, column) is at row * row_step + column * column_step.
 void spread(const Fragment& fragment, const void* registers, int lane, double* matrix, int row_step, int column_step) {
-  double values[64];
-  decode(fragment.format, registers, 0, fragment.count, values);
-  for (int e = 0; e < fragment.count; ++e) matrix[fragment.row(lane, e) * row_step + fragment.column(lane, e) * column_step] = values[e];
+  with_decoder(fragment.format, [&](auto element) {
+    for (int e = 0; e < fragment.count; ++e) matrix[fragment.row(lane, e) * row_step + fragment.column(lane, e) * column_step] = element(registers, e);
+  });
 }
 
 // Reads rows `first` to `first + rows` of a wgmma operand through its descriptor, 16 bytes at a time.
 void read_operand(uint64_t descriptor, const Format& format, bool transposed, int first, int rows, double* matrix, int row_step, int k_step) {
   const int start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
-  const int swizzle = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0, width = swizzle ? swizzle : 16;
-  const int bytes = format.bits / 8, per_chunk = 16 / bytes, k = 32 / bytes;
+  const int swizzle = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0, width = swizzle ? swizzle : 16, width_bits = __builtin_ctz(width);
+  const int bytes = format.bits / 8, per_chunk = 16 / bytes, k = 32 / bytes, element_step = transposed ? row_step : k_step;
   if (transposed && !swizzle) fail("the emulator does not model a transposed wgmma operand with no swizzle");
-  double values[16];
-  for (int row = first; row < first + rows; row += transposed ? per_chunk : 1)
-    for (int step = 0; step < k; step += transposed ? 1 : per_chunk) {
-      const int along = (transposed ? row : step) * bytes, across = transposed ? step : row;
-      const int at = start + across / 8 * stride + across % 8 * width + along / width * leading + along % width;
-      decode(format, async_shared(*current->block, swizzled(at, swizzle), 16), 0, per_chunk, values);
-      for (int i = 0; i < per_chunk; ++i) matrix[(row - first) * row_step + step * k_step + i * (transposed ? row_step : k_step)] = values[i];
-    }
+  with_decoder(format, [&](auto element) {
+    for (int row = first; row < first + rows; row += transposed ? per_chunk : 1)
+      for (int step = 0; step < k; step += transposed ? 1 : per_chunk) {
+        const unsigned along = (transposed ? row : step) * bytes, across = transposed ? step : row;
+        const int at = start + across / 8 * stride + across % 8 * width + (along >> width_bits) * leading + (along & (width - 1));
+        const char* const chunk = async_shared(*current->block, swizzled(at, swizzle), 16);
+        double* const to = matrix + (row - first) * row_step + step * k_step;
+        for (int i = 0; i < per_chunk; ++i) to[i * element_step] = element(chunk, i);
+      }
+  });
+}
+
+// Calls `visit(register, element)` for the registers of a warp's lanes and their places in its 16 by n sums.
+template <class T, class Visit> void for_each_sum(const Wgmma& op, double* d, Visit visit) {
+  const int n = op.shape->n;
+  for (int lane = 0; lane < 32; ++lane) {
+    T* registers = static_cast<T*>(op.d[lane]);
+    for (double *at = d + lane / 4 * n + lane % 4 * 2, *end = at + n; at < end; at += 8, registers += 4)
+      for (int i = 0; i < 4; ++i) visit(registers[i], at[i / 2 * 8 * n + i % 2]);
+  }
 }
 
 // A warp computes its own 16 of the 64 rows.
-void execute(const Wgmma& op) {
+template <class T> void execute(const Wgmma& op) {
   static double a[16 * MAX_K], b[MAX_K * MAX_N], d[16 * MAX_N];
   const WarpgroupShape& shape = *op.shape;
   const int n = shape.n, k = 256 / shape.a.bits, per_word = k / 8;
   if (op.a_words[0])
-    for (int lane = 0; lane < 32; ++lane)
-      for (int j = 0; j < 4; ++j)
-        decode(shape.a, op.a_words[lane], j * per_word, per_word, a + (lane / 4 + j % 2 * 8) * k + lane % 4 * per_word + j / 2 * (k / 2));
+    with_decoder(shape.a, [&](auto element) {
+      for (int lane = 0; lane < 32; ++lane)
+        for (int j = 0; j < 4; ++j)
+          for (int i = 0; i < per_word; ++i)
+            a[(lane / 4 + j % 2 * 8) * k + lane % 4 * per_word + j / 2 * (k / 2) + i] = element(op.a_words[lane] + j, i);
+    });
   else
     read_operand(op.a, shape.a, shape.a_transposed, current->index / 32 % 4 * 16, 16, a, k, 1);
   read_operand(op.b, shape.b, shape.b_transposed, 0, n, b, 1, n);
-  const auto place = [&](int lane, int i) { return d + (lane / 4 + i / 2 % 2 * 8) * n + i / 4 * 8 + lane % 4 * 2 + i % 2; };
-  std::fill(d, d + 16 * n, 0.0);
-  for (int lane = 0; op.add && lane < 32; ++lane)
-    for (int i = 0; i < n / 2; i += 2) decode(shape.d, op.d[lane], i, 2, place(lane, i));
+  if (op.add) for_each_sum<T>(op, d, [](T held, double& sum) { sum = held; });
+  else std::fill(d, d + 16 * n, 0.0);
   multiply(d, a, b, 16, n, k);
-  for (int lane = 0; lane < 32; ++lane)
-    for (int i = 0; i < n / 2; ++i) encode(shape.d, op.d[lane], i, *place(lane, i));
+  for_each_sum<T>(op, d, [](T& held, double sum) { held = rounded<T>(sum); });
 }
 
 }  // namespace
@@ -136,7 +156,10 @@ void wgmma_wait(int pending) {
     // Whoever has been told too early that these operands are free now gets to overwrite them.
     let_others_run();
     const int finished = warp.wgmma_groups - *static_cast<int*>(warp.operands[0]);
-    for (; !warp.wgmmas.empty() && warp.wgmmas.front().group < finished; warp.wgmmas.pop_front()) execute(warp.wgmmas.front());
+    for (; !warp.wgmmas.empty() && warp.wgmmas.front().group < finished; warp.wgmmas.pop_front()) {
+      const Wgmma& op = warp.wgmmas.front();
+      op.shape->d.kind == Kind::Float ? execute<float>(op) : execute<int32_t>(op);
+    }
     if (warp.wgmmas.empty()) warp.wgmma_fenced = false;
   });
 }

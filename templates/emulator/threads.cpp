@@ -15,6 +15,8 @@ Thread* current;
 
 namespace {
 
+constexpr int REGISTER_FILE = 65536;
+
 std::vector<Thread> threads;
 std::vector<char*> stacks;
 std::vector<Fibre> fibres;
@@ -69,7 +71,7 @@ void start_cluster(int64_t first_block) {
     Block& block = blocks[rank];
     block.index = first_block + rank, block.rank = rank, block.alive = launch.threads;
     block.shared.resize(chunks), block.writers.resize(chunks), block.warps.resize(warps);
-    if (chunks) std::memset(block.shared.data(), POISON, 16 * chunks);
+    if (chunks) std::memset(block.shared.data(), launch.reversed ? OTHER_POISON : POISON, 16 * chunks);
     for (int index = 0; index < launch.threads; ++index) {
       const int slot = rank * launch.threads + index;
       Thread& thread = threads[slot];
@@ -172,6 +174,17 @@ void cluster_arrive() {
 
 void cluster_wait() {
   if (cluster.phase < current->cluster_phase) sleep_on(cluster.waiters, "the cluster barrier");
+}
+
+void set_registers(int count) {
+  if (count < 24 || count > 256 || count % 8) fail("setmaxnreg cannot give a thread %d registers", count);
+  collective("setmaxnreg", &count, [](Warp& warp) {
+    warp.registers = *static_cast<int*>(warp.operands[0]);
+    // What a block has is what it was launched with: the same multiple of 8 for each thread.
+    int spare = REGISTER_FILE / launch.threads / 8 * 8 * launch.threads;
+    for (const Warp& other : current->block->warps) spare -= other.registers * other.size;
+    if (spare < 0) fail("deadlock: setmaxnreg waits for %d registers that no warp releases", -spare);
+  });
 }
 
 void sync_warp() { collective("a warp barrier", nullptr, [](Warp&) {}); }

@@ -54,6 +54,6 @@ template <int PENDING> INLINE void wgmma_wait() { emu::wgmma_wait(PENDING); }
 
 template <class T> INLINE void pin(T&) {}
 
-template <int COUNT> INLINE void release_registers() {}
+template <int COUNT> INLINE void release_registers() { emu::set_registers(COUNT); }
 
-template <int COUNT> INLINE void claim_registers() {}
+template <int COUNT> INLINE void claim_registers() { emu::set_registers(COUNT); }
