@@ -162,7 +162,7 @@ def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candi
             else f"{target.name} has no such instruction for {form.a.dtype}"
         )
         yield Rejection({}, why)
-    elif engine == "fma" and not request.pins and _has_exact_instruction(form, target):
+    elif engine == "fma" and not {"engine", "tile"} & set(request.pins) and _has_exact_instruction(form, target):
         yield Rejection({}, "a matrix instruction takes these types")
         return
     facts = facts_of(form, request)
