@@ -47,7 +47,9 @@ def test_the_model_sees_a_conflict():
     ],
 )
 def test_no_bank_is_asked_twice(name, engine, dtype, layout):
-    text = f"kernel k {{ a: {dtype}[{layout}]; b: {dtype}[n, k]; out y: f32[m, n] = matmul(a, b); size m=512, n=512, k=512 }}"
+    text = f"""kernel k {{
+      a: {dtype}[{layout}]; b: {dtype}[n, k]; out y: f32[m, n] = matmul(a, b); size m=512, n=512, k=512
+    }}"""
     (problem,), target = load_text(text).problems, TARGETS[name]
     form = matmul_form(problem.program, problem.sizes)
     request = Request(target, plan_values(problem.sizes, target.sm_count, dict.fromkeys("aby", 0)))

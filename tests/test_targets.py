@@ -20,7 +20,7 @@ OTHER_NVIDIA = [name for name in TARGETS if name not in (*AMD, "sm_90a")]
 LAYOUTS = [("m, k", "n, k"), ("k, m", "k, n"), ("m, k", "k, n"), ("k, m", "n, k")]
 
 
-def matmul(types, schedule="split=1", layout=LAYOUTS[0], size="m=80, n=48, k=208", math=""):
+def matmul(types, schedule="engine=auto", layout=LAYOUTS[0], size="m=80, n=48, k=208", math=""):
     a, b, y = types.split()
     return f"""kernel linear {{
       a: {a}[{layout[0]}]; b: {b}[{layout[1]}]; bias: f32[n]
@@ -78,8 +78,8 @@ def test_the_compiler_knows_every_builtin_in_the_table(name):
     ((_, choice),) = choices(matmul("f16 f16 f16"), name)
     rows = [row for row in INSTRUCTIONS if any(map(TARGETS[name].is_called, row.targets))]
     kernels = [
-        f"KERNEL k{i}(Vec<{x.d_type}, {x.d.count}>* d, Vec<{x.a_type}, {x.a.count}>* a, Vec<{x.b_type}, {x.b.count}>* b)"
-        f" {{ op{i}(*d, *a, *b); }}"
+        f"KERNEL k{i}(Vec<{x.d_type}, {x.d.count}>* d, Vec<{x.a_type}, {x.a.count}>* a,"
+        f" Vec<{x.b_type}, {x.b.count}>* b) {{ op{i}(*d, *a, *b); }}"
         for i, x in enumerate(rows)
     ]
     wrappers = tuple((f"op{i}", row) for i, row in enumerate(rows))

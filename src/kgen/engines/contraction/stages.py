@@ -29,6 +29,7 @@ class Stage:
     loads: int  # by each thread, for each step
     copied: bool  # by cp.async; otherwise through registers
     element_bytes: int
+    registers: float  # that a thread's loads take while they are in flight
 
     @property
     def bytes(self) -> int:
@@ -55,7 +56,10 @@ def stage_of(
         placement = _skewed(*tile, size, op.a.count * multiplier.repeats(warp_tile[1]), row_run, op.m)
     width = min(layout.width, fast & -fast, placement.widest_store // size)
     copied = target.has("cp_async") and can_copy(operand, width)
-    return Stage(layout.k_major, placement, width, -(-fast * slow // (width * threads)), copied, size)
+    loads, words = -(-fast * slow // (width * threads)), width * size / 4
+    # AMD's compiler keeps each load's address for the whole loop.
+    each = 0.5 if copied else max(1.25, words) if target.dialect == "cuda" else max(1, words) + 1.5
+    return Stage(layout.k_major, placement, width, loads, copied, size, loads * each)
 
 
 def _padded(fast: int, slow: int, size: int, k_major: bool, fragments: bool) -> Placement:

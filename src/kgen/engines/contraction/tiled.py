@@ -54,9 +54,7 @@ class _Geometry:
             sums += len(self.multiplier.unsigned) * max(m, n) // op.m * op.d.count
         else:
             held = (m / granule_m + n / granule_n) * granule_k
-        in_flight = sum(
-            x.loads * (0.5 if x.copied else max(1.25, x.width * x.element_bytes / 4)) for x in (self.a, self.b)
-        )
+        in_flight = self.a.registers + self.b.registers
         return int(
             32 + sums + held * max(1 if self.multiplier.instruction else 4, self.a.element_bytes) / 4 + in_flight
         )
