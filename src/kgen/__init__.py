@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kgen.errors import Error
 
 if TYPE_CHECKING:
     from kgen.api.kernel import Kernel
 
-__all__ = ["Error", "load", "loads"]
+__all__ = ["Error", "Kernel", "load", "loads"]
 
 # The functions import what they need when called, so that `kgen --help` and worker processes start quickly.
 
@@ -32,3 +32,13 @@ def loads(text: str) -> Mapping[str, Kernel]:
     from kgen.sources import load_text
 
     return kernels_of(load_text(text))
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name != "Kernel":
+            raise AttributeError(f"module 'kgen' has no attribute {name!r}")
+        from kgen.api.kernel import Kernel
+
+        return Kernel

@@ -1,16 +1,142 @@
-"""A kernel as a Python callable."""
+"""A kernel as a Python callable. docs/python.md is its manual."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from kgen.api import dlpack
+from kgen.api.arrays import Kind, kind_of
+from kgen.api.call import Prepared, check_keywords, prepare
+from kgen.api.sizes import plain, scalars_of
+from kgen.errors import Error, suggest
+from kgen.lang.checker import check_family
+from kgen.model import syntax
 from kgen.model.program import Program
+from kgen.runtime.device import Scalars
 from kgen.sources import Library
 
+_REMEMBERED = 1024  # layouts, and sets of scalars, for each thread
 
-@dataclass(frozen=True)
+
+class _Memory(threading.local):
+    """Each thread packs its own arguments, so calls need no lock."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Hashable, Prepared] = {}
+        self.scalars: dict[Hashable, Scalars] = {}
+
+
 class Kernel:
-    program: Program
+    """Call it with its inputs, in the declared order or by name. Outputs, scalars and sizes are keywords."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._memory = program, _Memory()
+        self._tensors, self._scalars = frozenset(program.tensors), frozenset(s.name for s in program.scalars)
+        self._positional = tuple(operand.name for operand in program.kernel.inputs)
+        self._first = next(iter(program.tensors))
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(tensor.name for tensor in self._program.outputs)
+        return f"<kgen.Kernel {self.name}({', '.join(self._positional)}) -> {outputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._program.kernel,)
+
+    def __call__(self, /, *inputs: Any, **given: Any) -> Any:
+        """The output, or a tuple of several. GPU work is queued on the current stream."""
+        if inputs:
+            count = len(inputs) + len(given)
+            given = dict(zip(self._positional, inputs, strict=False), **given)
+            if len(given) != count:
+                raise Error(f"{self.name} takes each of {', '.join(self._positional)} once", hint="name its outputs")
+        kind = kind_of(type(given.get(self._first))) or self._kind(given)
+        if kind is None:
+            return self._through_dlpack(given)
+        key: list[Any] = [kind]
+        arrays, addresses, scalar_items = [], [], []
+        for name, value in given.items():
+            if name in self._tensors:
+                if not isinstance(value, kind.type):
+                    raise Error(f"{name} must be a {kind.name}, as the first operand is, not {type(value).__name__}")
+                layout, address = kind.glance(value)
+                key += name, layout, address % 16
+                arrays.append(value)
+                addresses.append(address)
+            elif name in self._scalars:
+                scalar_items.append((name, value))
+            else:
+                key += name, repr(value)
+        memory, scalar_key = self._memory, repr(scalar_items) if scalar_items else ""  # by repr, 0.0 is not -0.0
+        if (scalars := memory.scalars.get(scalar_key)) is None:
+            scalars = _remember(memory.scalars, scalar_key, scalars_of(self._program, dict(scalar_items)))
+        call = memory.calls.get(tuple(key))
+        if call is None or call.device != kind.device():
+            call = _remember(memory.calls, tuple(key), prepare(self._program, kind, given, scalars))
+        for output, other, overlap in call.overlaps:
+            if addresses[output] - addresses[other] in overlap:
+                cause = f"the output {call.names[output]} overlaps {call.names[other]}"
+                raise Error(cause, hint="give it memory of its own")
+        for allocate in call.allocators:
+            array, address = allocate()
+            arrays.append(array)
+            addresses.append(address)
+        call.run(addresses, scalars, kind.stream(call.device))
+        for output in call.given_outputs:
+            kind.written(arrays[output])
+        return arrays[call.outputs[0]] if len(call.outputs) == 1 else tuple(arrays[index] for index in call.outputs)
+
+    def torch_op(self, name: str | None = None, /, **sizes: Any) -> Callable[..., Any]:
+        """Registers the kernel with `torch.library`, as `kgen::<its name>` or as `name`, and returns the op.
+
+        `sizes` are the keywords that every call of the op will have, such as `stride`.
+        """
+        from kgen.api.torch_op import register
+
+        check_keywords(self._program, sizes)
+        return register(self, self._program, name or f"kgen::{self.name}", {k: plain(v) for k, v in sizes.items()})
+
+    def _kind(self, given: Mapping[str, Any]) -> Kind | None:
+        check_keywords(self._program, given)
+        first = next((name for name in self._program.tensors if name in given), None)
+        if first is None:
+            raise Error(f"{self.name} needs {self._first}", hint=f"pass {self._first}=...")
+        return kind_of(type(given[first]))
+
+    def _through_dlpack(self, given: Mapping[str, Any]) -> Any:
+        arrays = {name: dlpack.imported(name, given[name]) for name in self._program.tensors if name in given}
+        results, outputs = self(**{**given, **arrays}), self._program.outputs
+        returned = tuple(
+            given[tensor.name] if tensor.name in given else dlpack.exported(result, given[next(iter(arrays))])
+            for tensor, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True)
+        )
+        return returned if len(outputs) > 1 else returned[0]
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    if len(cache) >= _REMEMBERED:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
+
+
+def _restored(kernel: syntax.Kernel) -> Kernel:
+    return Kernel(check_family(kernel)[0])
+
+
+class _NoSuchKernel(Error, KeyError):
+    """A mapping's users expect a KeyError."""
+
+
+class _Kernels(dict[str, Kernel]):
+    def __missing__(self, name: str) -> Kernel:
+        raise _NoSuchKernel(f"there is no kernel called {name}", hint=suggest(str(name), list(self)[:500]))
 
 
 def kernels_of(library: Library) -> Mapping[str, Kernel]:
-    return {program.name: Kernel(program) for program in library.programs}
+    return _Kernels({program.name: Kernel(program) for program in library.programs})

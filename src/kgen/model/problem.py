@@ -31,7 +31,7 @@ def bind(program: Program, given: Mapping[str, Value]) -> tuple[dict[str, int], 
     if missing := [name for name in program.free if name not in settings]:
         raise Error(f"no size is given for {', '.join(missing)}", hint=f"add {missing[0]}=...")
     sizes = {name: _whole(name, settings[name], 0) for name in program.free}
-    sizes |= _geometry(len(program.windows), settings)
+    sizes |= geometry_values(len(program.windows), settings)
     sizes = complete(program, sizes)
     for name in program.derived:
         if settings.get(name, sizes[name]) != sizes[name]:
@@ -93,7 +93,7 @@ def _whole(name: str, value: Value, least: int) -> int:
     return value
 
 
-def _geometry(rank: int, settings: Mapping[str, Value]) -> dict[str, int]:
+def geometry_values(rank: int, settings: Mapping[str, Value]) -> dict[str, int]:
     def each_axis(name: str, default: int) -> tuple[Value, ...]:
         value = settings.get(name, default)
         if not isinstance(value, tuple):

@@ -1,0 +1,256 @@
+"""The kinds of array that a kernel takes. What runs on every call is kept to a few attribute reads."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from kgen.errors import Error
+from kgen.plan import WORKSPACE_ALIGNMENT, Choice
+from kgen.runtime.device import Arguments, Scalars, numpy_dtype
+from kgen.runtime.emulator import Emulator
+from kgen.runtime.gpu import Gpu
+from kgen.tables.dtypes import U8, DType
+from kgen.tables.targets import DEFAULT_TARGET, Target
+
+Run = Callable[[Sequence[int], Scalars, int], None]  # (addresses, scalars, stream)
+Allocator = Callable[[], tuple[Any, int]]  # to new memory on the current stream, and its address
+
+
+@dataclass(frozen=True)
+class View:
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    dtype: str  # as NumPy or ml_dtypes names it
+    writable: bool = True
+
+
+class Runner(Protocol):
+    sm_count: int
+    target: Target
+
+    def bind(self, choice: Choice, arguments: Arguments) -> Run: ...
+
+
+class Kind(Protocol):
+    name: str
+    type: Any
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        """A key that is equal for arrays to which `view` gives the same answer, and the array's address."""
+
+    def view(self, name: str, array: Any) -> View:
+        """Raises `Error` if a kernel cannot run on this array here."""
+
+    def device(self) -> int: ...
+
+    def runner(self) -> Runner: ...
+
+    def stream(self, device: int) -> int: ...
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
+        """For an uninitialised array. Strides are in elements."""
+
+    def workspace(self, size: int) -> Allocator:
+        """For bytes that nothing else may use until the kernel has ended, though they are dropped at once."""
+
+    def written(self, array: Any) -> None: ...
+
+
+class _EmulatorRunner:
+    sm_count, target = Emulator.sm_count, DEFAULT_TARGET
+
+    def bind(self, choice: Choice, arguments: Arguments) -> Run:
+        def run(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
+            pairs = zip(arguments.buffers.items(), addresses, strict=True)
+            buffers = {name: dataclasses.replace(buffer, address=address) for (name, buffer), address in pairs}
+            Emulator().prepare(choice, Arguments(arguments.sizes, scalars, buffers))()
+
+        return run
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+class _NumPy:
+    name, type = "NumPy array", np.ndarray
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
+
+    def view(self, name: str, array: Any) -> View:
+        return View(array.shape, array.strides, str(array.dtype), array.flags.writeable)
+
+    def device(self) -> int:
+        return 0
+
+    def runner(self) -> Runner:
+        return _EmulatorRunner()
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
+        allocate_bytes = self.workspace(_span(shape, strides) * dtype.bytes)
+
+        def allocate() -> tuple[Any, int]:
+            memory, address = allocate_bytes()
+            return np.ndarray(shape, numpy_dtype(dtype), memory, 0, [x * dtype.bytes for x in strides]), address
+
+        return allocate
+
+    def workspace(self, size: int) -> Allocator:
+        def allocate() -> tuple[Any, int]:
+            memory = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
+            start = -memory.ctypes.data % WORKSPACE_ALIGNMENT
+            return memory[start : start + size], memory.ctypes.data + start
+
+        return allocate
+
+    def written(self, array: Any) -> None:
+        """NumPy keeps no record of writes."""
+
+
+@functools.cache
+def _gpu(device: int) -> Gpu:
+    return Gpu()
+
+
+def _gpu_runner(device: int) -> Runner:
+    gpu = _gpu(device)
+    gpu.xp.cuda.runtime.setDevice(device)  # a new thread has no context until it asks for one
+    return gpu
+
+
+def _check_device(name: str, found: int, current: int) -> None:
+    if found != current:
+        raise Error(f"{name} is on GPU {found}, and the current one is {current}", hint="move it, or switch to its GPU")
+
+
+class _CuPy:
+    name = "CuPy array"
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy, self.type = cupy, cupy.ndarray
+        self._captured: list[Any] = []
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        data = array.data
+        return (array.shape, array.strides, array.dtype, data.device_id), data.ptr
+
+    def view(self, name: str, array: Any) -> View:
+        if array.size:
+            _check_device(name, array.data.device_id, self.device())
+        return View(array.shape, array.strides, str(array.dtype))
+
+    def device(self) -> int:
+        device: int = self._cupy.cuda.runtime.getDevice()
+        return device
+
+    def runner(self) -> Runner:
+        return _gpu_runner(self.device())
+
+    def stream(self, device: int) -> int:
+        stream: int = self._cupy.cuda.get_current_stream(device).ptr
+        return stream
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
+        size, strides_bytes = _span(shape, strides) * dtype.bytes, tuple(x * dtype.bytes for x in strides)
+        alloc, ndarray, element = self._cupy.cuda.alloc, self.type, numpy_dtype(dtype)
+
+        def allocate() -> tuple[Any, int]:
+            memory = alloc(size)
+            return ndarray(shape, element, memory, strides_bytes), memory.ptr
+
+        return allocate
+
+    def workspace(self, size: int) -> Allocator:
+        cuda = self._cupy.cuda
+
+        def allocate() -> tuple[Any, int]:
+            memory, stream = cuda.alloc(size), cuda.get_current_stream()
+            if stream.ptr and stream.is_capturing():
+                self._captured.append(memory)  # CuPy's pool knows nothing of graphs, and would hand it out again
+            return memory, memory.ptr
+
+        return allocate
+
+    def written(self, array: Any) -> None:
+        """CuPy keeps no record of writes."""
+
+
+class _Torch:
+    name = "PyTorch tensor"
+
+    def __init__(self, torch: Any) -> None:
+        self._torch, self.type, self._records_gradients = torch, torch.Tensor, torch.is_grad_enabled
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        needs_gradient = array.requires_grad and self._records_gradients()
+        try:
+            key = (array.shape, array.stride(), array.dtype, array.get_device(), needs_gradient, array.is_neg())
+            return key, array.data_ptr()
+        except RuntimeError:  # it has no strides or no memory, and `view` will say so
+            return None, 0
+
+    def view(self, name: str, array: Any) -> View:
+        if array.requires_grad and self._records_gradients():
+            raise Error(f"{name} needs a gradient, and kernels have none", hint=f"pass {name}.detach(), or use no_grad")
+        if self.glance(array)[0] is None or array.is_neg():
+            raise Error(
+                f"{name} is not a plain strided tensor", hint="under torch.compile, call the kernel's torch_op()"
+            )
+        if not array.is_cuda:
+            hint = f"pass {name}.cuda(), or {name}.numpy() to run on the emulator"
+            raise Error(f"{name} is on the device {array.device}, and must be on the GPU", hint=hint)
+        _check_device(name, array.get_device(), self.device())
+        strides = tuple(stride * array.itemsize for stride in array.stride())
+        return View(tuple(array.shape), strides, str(array.dtype).removeprefix("torch."))
+
+    def device(self) -> int:
+        device: int = self._torch._C._cuda_getDevice()
+        return device
+
+    def runner(self) -> Runner:
+        return _gpu_runner(self.device())
+
+    def stream(self, device: int) -> int:
+        # What Triton and PyTorch's own compiler call. The public route costs a tenth of a whole call's time.
+        stream: int = self._torch._C._cuda_getCurrentRawStream(device)
+        return stream
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
+        like = self._torch.empty(0, dtype=getattr(self._torch, dtype.numpy), device=f"cuda:{self.device()}")
+        new = like.new_empty_strided
+
+        def allocate() -> tuple[Any, int]:
+            tensor = new(shape, strides)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def workspace(self, size: int) -> Allocator:
+        return self.allocator((size,), (1,), U8)
+
+    def written(self, array: Any) -> None:
+        """Autograd must learn of it, in case it saved the earlier value."""
+        self._torch.autograd.graph.increment_version(array)
+
+
+def _kind_of(array_type: type) -> Kind | None:
+    """A library that has not been imported cannot have made the array, so none is imported here."""
+    if issubclass(array_type, np.ndarray):
+        return _NumPy()
+    if (torch := sys.modules.get("torch")) and issubclass(array_type, torch.Tensor):
+        return _Torch(torch)
+    if (cupy := sys.modules.get("cupy")) and issubclass(array_type, cupy.ndarray):
+        return _CuPy(cupy)
+    return None
+
+
+kind_of: Callable[[type], Kind | None] = functools.cache(_kind_of)

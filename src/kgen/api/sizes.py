@@ -1,0 +1,151 @@
+"""Works out a call's sizes from its arrays and keywords, and holds the arrays to them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+from kgen.api.arrays import View
+from kgen.errors import Error
+from kgen.lang.checker import constant
+from kgen.model.problem import GEOMETRY, bind, geometry_values, scalar_value
+from kgen.model.program import Program, Tensor
+from kgen.model.syntax import Axis
+from kgen.runtime.device import Scalars
+from kgen.symbolic import Values
+
+
+def plain(value: Any) -> Any:
+    """A keyword's value as a spec would hold it: Python's own numbers, and tuples for lists."""
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    return int(value) if isinstance(value, Integral) else float(value) if isinstance(value, Real) else value
+
+
+def defaults_of(program: Program) -> dict[str, Any]:
+    return {setting.name: constant(setting.value) for setting in program.kernel.defaults}
+
+
+def scalars_of(program: Program, given: Mapping[str, Any]) -> Scalars:
+    values = {**defaults_of(program), **given}
+    return {s.name: scalar_value(s, plain(values.get(s.name, s.default))) for s in program.scalars}
+
+
+def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The array's shape and strides, counted in the tensor's elements."""
+    name, dtype = tensor.name, tensor.dtype
+    if view.dtype != (wanted := "uint8" if dtype.is_packed else dtype.numpy):
+        hint = f"pack it: {name}[..., 0::2] & 15 | {name}[..., 1::2] << 4" if dtype.is_packed else "convert it first"
+        raise Error(f"{name} must be {wanted}, as it is declared {dtype}, and is {view.dtype}", hint=hint)
+    check_rank(tensor, view.shape)
+    if any(stride % dtype.bytes for stride in view.strides_bytes):
+        raise Error(f"the strides of {name} are not whole elements", hint="make a contiguous copy of it")
+    strides = tuple(stride // dtype.bytes for stride in view.strides_bytes)
+    if dtype.is_packed and strides:
+        strides = (*(2 * stride for stride in strides[:-1]), strides[-1] if view.shape[-1] > 1 else 1)
+    return unpacked(tensor, view.shape), strides
+
+
+def unpacked(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-1], 2 * shape[-1]) if tensor.dtype.is_packed and shape else tuple(shape)
+
+
+def check_rank(tensor: Tensor, shape: Sequence[int]) -> None:
+    if len(shape) != len(tensor.axes):
+        raise Error(f"{tensor.name} must have the axes {_axes(tensor)}, and its shape is {tuple(shape)}")
+
+
+def dimensions(program: Program, shapes: Mapping[str, Sequence[int]], keywords: Mapping[str, Any]) -> dict[str, int]:
+    """Every free dimension. The first to give one decides it: a keyword, an array, a default.
+
+    Extents may be PyTorch's symbolic integers.
+    """
+    ties = {dim: extent.name for dim, extent in program.derived.items() if extent.op == "var"}
+    known = {ties.get(name, name): value for name, value in keywords.items() if name not in GEOMETRY}
+    axes = [
+        ([ties.get(dim, dim) for dim in axis.dims], extent)
+        for name, shape in shapes.items()
+        for axis, extent in zip(program.tensors[name].axes, shape, strict=True)
+    ]
+    axes.sort(key=lambda pair: len(pair[0]))
+    wanted, defaults = [dim for dim in program.free if dim not in program.stride_names], defaults_of(program)
+    while missing := [dim for dim in wanted if dim not in known]:
+        for dims, extent in axes:
+            others = [known[dim] for dim in dims if dim in known]
+            if len(others) == len(dims) - 1 and all(other > 0 for other in others):
+                known[next(dim for dim in dims if dim not in known)] = extent // math.prod(others)
+                break
+        else:
+            if not (fallback := next((dim for dim in missing if dim in defaults), None)):
+                raise Error(f"the arrays leave {', '.join(missing)} open", hint=f"pass {missing[0]}=...")
+            known[fallback] = defaults[fallback]
+    return {dim: known[dim] for dim in wanted}
+
+
+def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str, Any]) -> Values:
+    for name, value in keywords.items():
+        if (name not in GEOMETRY or not program.windows) and not (isinstance(value, int) and value >= 0):
+            raise Error(f"{name} cannot be {value!r}", hint="give a whole number")
+    layouts = {name: in_elements(program.tensors[name], view) for name, view in views.items()}
+    free = dimensions(program, {name: shape for name, (shape, _) in layouts.items()}, keywords)
+    free |= _named_strides(program, layouts, free, keywords)
+    sizes = _bound(program, {**free, **keywords})
+    for name, (shape, strides) in layouts.items():
+        _check_layout(program.tensors[name], shape, strides, sizes)
+    return sizes
+
+
+def _bound(program: Program, given: Mapping[str, Any]) -> Values:
+    """A default for a size that follows from others does not bind a call, and scalars are checked apart."""
+    kept = tuple(setting for setting in program.kernel.defaults if setting.name in GEOMETRY)
+    return bind(replace(program, kernel=replace(program.kernel, defaults=kept), scalars=()), given)[0]
+
+
+def _named_strides(
+    program: Program,
+    layouts: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]],
+    dims: Values,
+    keywords: Mapping[str, Any],
+) -> dict[str, int]:
+    """A stride that no array settles leaves no gap."""
+    found = {name: keywords[name] for name in program.stride_names if name in keywords}
+    for name, (shape, strides) in layouts.items():
+        for axis, extent, stride in zip(program.tensors[name].axes, shape, strides, strict=True):
+            if axis.stride in program.stride_names and extent > 1 and 0 not in shape:
+                if stride < 0:
+                    raise Error(f"{name} has a negative stride", hint="make a contiguous copy of it")
+                found.setdefault(str(axis.stride), stride)
+    sizes = extents(program, dims, keywords) | found
+    for tensor in program.tensors.values():
+        for index, axis in reversed(list(enumerate(tensor.axes))):
+            if axis.stride in program.stride_names and axis.stride not in sizes:
+                inner = (*tensor.shape[index + 1 : index + 2], *tensor.axis_strides[index + 1 : index + 2])
+                sizes[str(axis.stride)] = math.prod(factor(sizes) for factor in inner)
+    return {name: sizes[name] for name in program.stride_names}
+
+
+def extents(program: Program, dims: Values, keywords: Mapping[str, Any]) -> dict[str, int]:
+    """The free dimensions, and those that follow from them."""
+    sizes = {**dims, **geometry_values(len(program.windows), {**defaults_of(program), **keywords})}
+    for name, extent in program.derived.items():
+        sizes[name] = extent(sizes)
+    return sizes
+
+
+def _check_layout(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], sizes: Values) -> None:
+    name, wanted_shape = tensor.name, tuple(extent(sizes) for extent in tensor.shape)
+    if shape != wanted_shape:
+        hint = ", ".join(f"{dim}={sizes[dim]}" for dim in tensor.dims) + ", by the keywords and the other arrays"
+        raise Error(f"{name} must be {_axes(tensor)} = {wanted_shape}, and is {shape}", hint=hint if shape else None)
+    wanted = tuple(stride(sizes) for stride in tensor.axis_strides)
+    if 0 not in shape and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted, strict=True)):
+        hint = "make a contiguous copy of it, or declare the layout that it has"
+        raise Error(f"{name} must have the strides {wanted}, in elements, and has {strides}", hint=hint)
+
+
+def _axes(tensor: Tensor) -> str:
+    def spelled(axis: Axis) -> str:
+        return f"({', '.join(axis.dims)})" if len(axis.dims) > 1 else "".join(axis.dims) or "1"
+
+    return f"[{', '.join(map(spelled, tensor.axes))}]"

@@ -1,0 +1,97 @@
+"""Launches through NVIDIA's driver, which takes tensor maps and overlaps launches. CuPy's launch does neither."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver
+
+from kgen.errors import Failure
+from kgen.plan import Launch
+from kgen.runtime.tensor_maps import MapValues
+from kgen.tables.dtypes import TF32
+from kgen.tables.functions import Array
+from kgen.tables.targets import Target
+
+
+def starter(function: Any, launch: Launch, blocks: int, params: Array, target: Target) -> Callable[[int], None]:
+    """A function that launches on a stream, with what `params` then holds."""
+    config, handle = _config(launch, blocks, target), driver.CUfunction(function.kernel.ptr)
+    pointer = ctypes.c_void_p(params.ctypes.data)
+    launch_kernel, last_stream = driver.cuLaunchKernelEx, 0
+
+    def start(stream: int) -> None:
+        nonlocal last_stream
+        if stream != last_stream:
+            config.hStream, last_stream = driver.CUstream(stream), stream
+        if (result := launch_kernel(config, handle, ctypes.addressof(pointer), 0))[0]:
+            _checked(result)
+
+    return start
+
+
+def map_mover(address: int) -> Callable[[int], None]:
+    """A function that points the tensor map at this address to another tensor, for far less than encoding costs."""
+    tensor_map, replace = driver.CUtensorMap(_ptr=address), driver.cuTensorMapReplaceAddress
+
+    def move(base: int) -> None:
+        if (result := replace(tensor_map, base))[0]:
+            _checked(result)
+
+    return move
+
+
+def _config(launch: Launch, blocks: int, target: Target) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
+    if target.has("dependent_launch"):
+        # Every kernel calls await_previous_kernel before it touches memory, so its start may overlap the one before.
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned beside its status."""
+    if result[0] != 0:
+        raise Failure(f"the driver reported {result[0].name}")
+    return result[-1]
+
+
+@functools.cache
+def _needs_small_tensor_fix() -> bool:
+    return bool(_checked(driver.cuDriverGetVersion()) <= 13010)
+
+
+def encode_map(described: MapValues) -> bytes:
+    def u32s(items: tuple[int, ...]) -> list[Any]:
+        return [driver.cuuint32_t(item) for item in items]
+
+    def u64s(items: tuple[int, ...]) -> list[Any]:
+        return [driver.cuuint64_t(item) for item in items]
+
+    kind = "TFLOAT32" if described.dtype == TF32 else f"UINT{described.dtype.bits}"
+    swizzle = f"{described.swizzle_bytes}B" if described.swizzle_bytes else "NONE"
+    rank = len(described.extents)
+    head = (getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"), rank, described.address)
+    shape = (u64s(described.extents), u64s(described.strides_bytes or (16,)))
+    tail = (
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if described.steps:
+        window = (list(described.lower), list(described.upper), *described.box, u32s((1, *described.steps, 1)))
+        opaque = _checked(driver.cuTensorMapEncodeIm2col(*head, *shape, *window, *tail))
+    else:
+        opaque = _checked(driver.cuTensorMapEncodeTiled(*head, *shape, u32s(described.box), u32s((1,) * rank), *tail))
+    content = bytearray(ctypes.string_at(opaque.getPtr(), 128))
+    if described.end - described.address < 128 << 10 and _needs_small_tensor_fix():
+        content[10] &= ~(1 << 5)  # bit 21 of the second word, which CUTLASS clears for these drivers too
+    return bytes(content)

@@ -1,0 +1,120 @@
+"""PyTorch's tensors and compiler, and streams and graphs."""
+
+import numpy as np
+import pytest
+from test_calls import KERNELS, linear, operands, whole
+
+import kgen
+
+torch = pytest.importorskip("torch")
+gpu = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x, "x is on the device cpu"),
+        (lambda x: x.requires_grad_(), "x needs a gradient"),
+        (lambda x: x.to_sparse(), "x is not a plain strided tensor"),
+    ],
+)
+def test_tensors_that_cannot_be_used(change, message):
+    x, w, bias = map(torch.tensor, operands())
+    with pytest.raises(kgen.Error, match=message):
+        linear(change(x), w, bias)
+
+
+def test_the_op_is_traced_whole_with_symbolic_sizes():
+    op = KERNELS["grouped"].torch_op("kgen_tests::traced", stride=2)
+    graphs = []
+    compiled = torch.compile(
+        lambda x, f: op(x, f) + 1, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for width in (19, 31):
+        y = compiled(torch.empty(5, 6, width, device="meta"), torch.empty(8, 3, 4, device="meta"))
+        assert y.shape == (5, 8, (width - 4) // 2 + 1)
+    assert len(graphs) == 1
+
+
+def test_the_ops_schema_follows_the_kernel():
+    linear.torch_op("kgen_tests::schema")
+    KERNELS["accumulate"].torch_op("kgen_tests::in_place")
+    assert str(torch.ops.kgen_tests.schema.default._schema).endswith("Tensor bias, *, float? alpha=None) -> Tensor")
+    assert str(torch.ops.kgen_tests.in_place.default._schema).endswith("Tensor(a2!) c) -> ()")
+    with pytest.raises(kgen.Error, match="namespace::name"):
+        linear.torch_op("no_namespace")
+
+
+@gpu
+def test_the_op_runs_under_torch_compile():
+    op, add_to = linear.torch_op("kgen_tests::linear"), KERNELS["accumulate"].torch_op("kgen_tests::add_to")
+    x, w, bias = (torch.tensor(array).cuda() for array in operands())
+
+    def model(x):
+        y, total = op(x + 1, w, bias, alpha=2.0).float(), torch.ones(24, 32, device="cuda")
+        add_to(y, w.float(), total)
+        return total
+
+    expected = (2 * (x + 1) @ w.T + bias).double() @ w.double() + 1
+    assert torch.equal(torch.compile(model, fullgraph=True)(x).double(), expected)
+
+
+@gpu
+def test_a_parameter_is_taken_only_while_gradients_are_off():
+    x, w, bias = (torch.tensor(array).cuda() for array in operands())
+    parameter = torch.nn.Parameter(w)
+    with torch.no_grad():
+        assert torch.equal(linear(x, parameter, bias), x @ w.T + bias)
+    with pytest.raises(kgen.Error, match="w needs a gradient"):
+        linear(x, parameter, bias)
+
+
+@gpu
+def test_calls_are_ordered_on_the_current_stream():
+    x, w, bias = (torch.tensor(array).cuda() for array in operands(512, 256, 256))
+    linear(x, w, bias)
+    results = []
+    for factor in range(4):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # a launch on any other stream would overtake the multiplication
+            results.append(linear(x * factor, w, bias))
+    torch.cuda.synchronize()
+    assert all(torch.equal(y, (x * factor) @ w.T + bias) for factor, y in enumerate(results))
+
+
+@gpu
+def test_a_pytorch_graph_replays_a_call_with_its_workspace():
+    a, b = (torch.tensor(whole(rows, 512)).cuda() for rows in (16, 24))
+    KERNELS["split"](a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        c = KERNELS["split"](a, b)
+    a *= 3
+    graph.replay()
+    assert torch.equal(c, a @ b.T)
+
+
+@gpu
+def test_a_cupy_graph_keeps_its_workspace():
+    import cupy
+
+    with cupy.cuda.Stream() as stream:
+        a, b = (cupy.array(whole(rows, 512)) for rows in (16, 24))
+        KERNELS["split"](a, b)
+        stream.begin_capture()
+        c = KERNELS["split"](a, b)
+        graph = stream.end_capture()
+        bystanders = [cupy.zeros(128, "float32") for _ in range(200)]
+        a *= 3
+        graph.launch()
+        np.testing.assert_array_equal(c.get(), a.get() @ b.get().T)
+        assert not any(array.get().any() for array in bystanders)
+
+
+@gpu
+def test_the_launch_that_rocm_uses_works_here_too(monkeypatch):
+    from kgen.runtime import cuda_driver, launcher
+
+    monkeypatch.setattr(cuda_driver, "starter", lambda *args: launcher.cupy_starter(*args[:-1]))
+    a, b = (torch.tensor(whole(rows, 320)).cuda() for rows in (17, 25))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(KERNELS["split"](a, b), a @ b.T)
