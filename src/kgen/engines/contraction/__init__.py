@@ -1,6 +1,6 @@
 """Matmul and convolution: tile order + two operand loaders + matrix engine + epilogue + store."""
 
-from kgen.engines.contraction import direct, tiled, wgmma
+from kgen.engines.contraction import direct, stencil, tiled, wgmma
 from kgen.engines.contraction.facts import signature
 from kgen.engines.schedule import Shape
 from kgen.model.graph import Reduce
@@ -18,4 +18,4 @@ def _normalise(program: Program, sizes: Values) -> Contraction:
     return convolution_form(program, sizes) if program.windows else matmul_form(program, sizes)
 
 
-SHAPE = Shape(_covers, _normalise, signature, (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE))
+SHAPE = Shape(_covers, _normalise, signature, (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE))

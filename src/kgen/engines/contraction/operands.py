@@ -10,7 +10,7 @@ from kgen.emit.vectors import load_text, run_conditions
 from kgen.engines.contraction.facts import Layout
 from kgen.engines.draft import Draft
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import Group
+from kgen.normal.loops import Group, Loop
 from kgen.tables.dtypes import DType
 
 
@@ -67,11 +67,16 @@ def reader(
     common = (name, row, operand.dtype, layout.k_major, width, declarations, exists)
     if copy and operand.plain and can_copy(operand, width):
         return Reader(*common, [], indices.address(name, operand.plain))
+    return Reader(*common, value_lines(draft, indices, name, operand, layout.along, width), None)
+
+
+def value_lines(
+    draft: Draft, indices: Indices, name: str, operand: Operand, along: Loop | None, width: int
+) -> list[str]:
+    """Statements that declare `value`: `width` elements of the operand along a loop."""
     names = {node: f"{name}{index or ''}" for index, node in enumerate(operand.loads)}
-    texts = {n: load_text(draft.assume, indices, names[n], x, layout.along, width) for n, x in operand.loads.items()}
+    texts = {n: load_text(draft.assume, indices, names[n], x, along, width) for n, x in operand.loads.items()}
     if operand.plain:
-        return Reader(*common, vector_code({"value": operand.value}, texts, width, params), None)
+        return vector_code({"value": operand.value}, texts, width, indices.params)
     lines = [f"const Vec<{node.dtype}, {width}> {names[node]} = {text};" for node, text in texts.items()]
-    return Reader(
-        *common, lines + vector_code({"value": converted(operand.value, operand.dtype)}, names, width, params), None
-    )
+    return lines + vector_code({"value": converted(operand.value, operand.dtype)}, names, width, indices.params)
