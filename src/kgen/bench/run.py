@@ -5,9 +5,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from kgen.build.pipeline import Settings, Tracker, build
+from kgen.build.pipeline import build
 from kgen.build.results import listed
-from kgen.build.tasks import Check, Fields
+from kgen.build.settings import Settings
+from kgen.build.tasks import Check, Fields, Tracker
 from kgen.model.problem import Problem
 from kgen.sources import Library
 

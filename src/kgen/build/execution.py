@@ -114,9 +114,10 @@ class Execution:
         """Give each run of an instance its steps, and return those that are still to be done."""
         if self._settings.device == "none":
             return []
-        edges = self._step(check_edges, *min(group, key=lambda pair: pair[1].key))
+        first = min(group, key=lambda pair: pair[1].key)
+        edges = [self._step(check_edges, *first)] if self._settings.edges else []
         for run, chosen in group:
-            self.outcomes.steps[run] = [self._step(check_problem, run, chosen), edges]
+            self.outcomes.steps[run] = [self._step(check_problem, run, chosen), *edges]
         steps = dict.fromkeys(step for run, _ in group for step in self.outcomes.steps[run])
         return [step for step in steps if step.result is None]
 

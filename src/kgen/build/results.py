@@ -1,6 +1,7 @@
 """The results file. Its field names are public; a fact that was not measured is null."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ from kgen.errors import Location
 
 FORMAT = 1
 Status = Literal["passed", "compiled", "unsupported", "failed"]
-_WORST_LAST: tuple[Status, ...] = ("passed", "compiled", "unsupported", "failed")
+STATUSES: tuple[Status, ...] = ("passed", "compiled", "unsupported", "failed")  # the worst last
+TROUBLED = STATUSES[2:]
+_COMPUTE_BOUND = 64  # operations per byte, from which TFLOP/s says more than GB/s
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,31 @@ def listed(name: str, kernel: str | None, repeat: int, at: Location) -> dict[str
 
 
 def summarised(runs: Sequence[RunResult]) -> dict[str, Any]:
+    rows = [dict(vars(run)) for run in runs]
+    return overall(rows) | {"runs": rows}
+
+
+def overall(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """A problem shows the worst status of its runs, and the fastest instance."""
-    worst = max(runs, key=lambda run: _WORST_LAST.index(run.status))
-    fastest = min(runs, key=lambda run: (run.time_us is None, run.time_us, run.instance is None))
-    errors = [run.error for run in runs if run.error is not None]
-    overall = {"status": worst.status, "reason": worst.reason, "error": max(errors, default=None)}
-    return vars(fastest) | overall | {"runs": [dict(vars(run)) for run in runs]}
+    worst = max(runs, key=lambda run: STATUSES.index(run["status"]))
+    fastest = min(runs, key=lambda run: (run["time_us"] or math.inf, not run["instance"], run["instance"] or ""))
+    errors = [run["error"] for run in runs if run["error"] is not None]
+    return fastest | {"status": worst["status"], "reason": worst["reason"], "error": max(errors, default=None)}
+
+
+def spoken_time(us: float) -> str:
+    return f"{us:.1f} us" if us < 1000 else f"{us / 1000:,.2f} ms"
+
+
+def spoken_rate(problem: dict[str, Any]) -> str:
+    time_us, flops, size = problem["time_us"], problem["flops"] or 0, problem["bytes"]
+    if not time_us or size is None:
+        return ""
+    return (
+        f"{flops / time_us / 1e6:,.1f} TFLOP/s"
+        if flops > _COMPUTE_BOUND * size
+        else f"{size / time_us / 1e3:,.0f} GB/s"
+    )
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ class Settings:
     shard: Shard | None = None
     scheduler: str | None = None
     whole: bool = False  # nothing was filtered out, so any other source under `out` is stale
+    edges: bool = True
     recheck: bool = False  # cached passes and times are not used
 
     @property

@@ -50,6 +50,8 @@ def find(kind: str, key: str) -> Entry | None:
     try:
         record = json.loads(path.with_suffix(".json").read_bytes())
         if record["format"] == FORMAT and record["digest"] == digest([path.read_bytes(), json.dumps(record["facts"])]):
+            with contextlib.suppress(OSError):  # a cache that cannot be written to still serves
+                os.utime(path)  # for pruning by last use
             return Entry(path, record["facts"], cached=True)
     except (OSError, ValueError, KeyError, TypeError):
         pass

@@ -15,9 +15,11 @@ def command(
     json_file: options.JsonFile = None,
     timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
     no_tuning: options.NoTuning = False,
+    no_edges: Annotated[bool, Option("--no-edges", help="Check each problem, but not edge sizes.")] = False,
 ) -> None:
     """Race cuBLASLt, cuDNN and PyTorch on the GPU, and check that they agree with kgen."""
     import importlib.util
+    from dataclasses import replace
 
     from kgen.bench import run, summary
     from kgen.build import runs
@@ -29,7 +31,7 @@ def command(
     resolved = settings.resolve(target, options.DeviceChoice.GPU, out, jobs, timeout, not no_tuning)
     if not importlib.util.find_spec("torch"):
         raise Error("the peers are reached through PyTorch, which is not installed", hint="pip install 'kgen[torch]'")
-    results = run.bench(library, resolved, display.track, compiled)
+    results = run.bench(library, replace(resolved, edges=not no_edges), display.track, compiled)
     figures = summary.summary(results["problems"])
     try:
         display.conclude(results | {"summary": figures}, json_file)

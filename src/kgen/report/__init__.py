@@ -1,0 +1,1 @@
+"""Merges results, compares them with earlier ones, and shows them on a page."""
