@@ -1,10 +1,15 @@
 """Runs a build's tasks on dask.distributed. Workers share no files, so entries of the cache travel with the tasks."""
 
+import contextlib
 import functools
 import multiprocessing
+import queue
 import threading
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from kgen.build.fingerprints import generator_digest
@@ -18,48 +23,57 @@ from kgen.toolchain import cache
 GPU_RESOURCE = "GPU"
 _CONNECT_S = 10
 _WORKERS_S = 60  # how long a build waits while the cluster has no worker for it
-_POLL_S = 2
-_this_thread = threading.local()
+_POLL_S = 5
+_SAME_VERSION = "install the same version of kgen on every worker"
 
 
 class ClusterPool:
     def __init__(self, address: str) -> None:
         self._client = _connect(address)
         self._tasks: dict[Any, Task] = {}
-        import distributed
-
-        self._futures = distributed.as_completed()
+        self._done: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def submit(self, task: Task) -> None:
-        parcels = [parcel for path in task.inputs if (parcel := cache.export(path))]
+        function = functools.partial(_run, generator_digest(), replace(task, inputs=()), _parcels(task.inputs))
         resources = {GPU_RESOURCE: 1} if task.gpu_share else None
-        function = functools.partial(_run, generator_digest(), replace(task, inputs=()), parcels)
-        future = self._client.submit(function, key=f"kgen-{self._client.id}-{id(task)}", resources=resources)
+        future = self._client.submit(function, key=f"kgen-{uuid.uuid4()}", resources=resources)
         self._tasks[future] = task
-        self._futures.add(future)
+        future.add_done_callback(self._done.put)
 
     def finished(self) -> Iterator[tuple[Task, Any]]:
-        import distributed
-
-        for future in self._futures:
-            task = self._tasks.pop(future)
-            try:
-                result, parcels = future.result()
-            except distributed.KilledWorker:
-                result, parcels = Failure("each worker that it was given to died"), []
-            except Exception as error:
-                raise Error(f"the cluster did not finish the build: {error!r}", hint="see its logs") from None
+        while self._tasks:
+            future = self._next_done()
+            result, parcels = _outcome(future)
             paths = tuple(map(cache.adopt, parcels))
-            yield task, Compiled(replace(result.binary, path=paths[0]), paths) if paths else result
+            yield self._tasks.pop(future), Compiled(replace(result.binary, path=paths[0]), paths) if paths else result
 
     def close(self) -> None:
         self._client.close()
+
+    def _next_done(self) -> Any:
+        """dask would wait for ever for a worker that can take the tasks."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._done.get(timeout=_POLL_S)
+            _workers(self._client, with_gpu=all(task.gpu_share for task in self._tasks.values()))
+
+
+def _outcome(future: Any) -> tuple[Any, list[cache.Parcel]]:
+    import distributed
+
+    try:
+        result, parcels = future.result()
+    except distributed.KilledWorker:
+        return Failure("each worker that it was given to died"), []
+    except Exception as error:
+        raise Error(f"the cluster could not run a task: {error!r}", hint=_SAME_VERSION) from None
+    return result, parcels
 
 
 def cluster_machine(address: str, device: str, target: Target | None) -> Machine:
     """What `--device` and `--target` come to on the cluster."""
     with _connect(address) as client:
-        workers = _workers(client)
+        workers = _workers(client, with_gpu=False)
         cards = {name: worker["resources"].get(GPU_RESOURCE) for name, worker in workers.items()}
         cards = {name: count for name, count in cards.items() if count and device in ("auto", "gpu")}
         hint = f"start one worker for each GPU, with CUDA_VISIBLE_DEVICES and --resources {GPU_RESOURCE}=1"
@@ -70,10 +84,7 @@ def cluster_machine(address: str, device: str, target: Target | None) -> Machine
         probe = functools.partial(this_machine, "gpu" if cards else device.replace("auto", "cpu"))
         function = functools.partial(_run, generator_digest(), Task(probe, target), [])
         futures = [client.submit(function, workers=[name], pure=False) for name in cards or list(workers)[:1]]
-        try:
-            machines = [result for result, _ in client.gather(futures)]
-        except Exception as error:
-            raise Error(f"a worker cannot run kgen: {error!r}", hint="install this version on each") from None
+        machines = [_outcome(future)[0] for future in futures]
     for machine in machines:
         if isinstance(machine, Error):
             raise Error(f"on a worker: {machine.cause}", hint=machine.hint)
@@ -97,26 +108,40 @@ def _connect(address: str) -> Any:
         raise Error(f"no dask scheduler answers at {address!r}: {error}", hint=hint) from None
 
 
-def _workers(client: Any) -> dict[str, Any]:
-    try:
-        client.wait_for_workers(1, timeout=_WORKERS_S)
-    except TimeoutError:
-        raise Error(f"the cluster has had no worker for {_WORKERS_S} s", hint="start one with `dask worker`") from None
-    return dict(client.scheduler_info(n_workers=-1)["workers"])
+def _workers(client: Any, with_gpu: bool) -> dict[str, Any]:
+    """The cluster's workers, once it has one of that kind."""
+    deadline = time.monotonic() + _WORKERS_S
+    while time.monotonic() < deadline:
+        if client.status != "running":
+            raise Error("the connection to the dask scheduler was lost", hint="what had finished is in the cache")
+        workers: dict[str, Any] = client.scheduler_info(n_workers=-1)["workers"]
+        if any(not with_gpu or worker["resources"].get(GPU_RESOURCE) for worker in workers.values()):
+            return workers
+        time.sleep(0.2)
+    kind = "worker with a GPU" if with_gpu else "worker"
+    raise Error(f"the cluster has had no {kind} for {_WORKERS_S} s", hint="start one with `dask worker`")
+
+
+def _parcels(paths: Iterable[Path]) -> list[cache.Parcel]:
+    return list(filter(None, map(cache.export, paths)))
 
 
 def _run(version: str, task: Task, parcels: list[cache.Parcel]) -> tuple[Any, list[cache.Parcel]]:
-    """On a dask worker. Each of its threads keeps a child process, as a local pool does, and for the same reason."""
+    """On a dask worker. The task runs in a child process, as it does in a local build, and for the same reason."""
     if version != generator_digest():
-        return Error("a worker has another version of kgen", hint="install the same one everywhere"), []
+        return Error("a worker has another version of kgen", hint=_SAME_VERSION), []
     for parcel in parcels:
         if isinstance(error := attempt(cache.adopt, parcel), Error):
             return error, []
-    if not hasattr(_this_thread, "pool"):
-        # dask's nanny marks a worker as a daemon, and Python lets no daemon have children. Ours end with their parent.
-        multiprocessing.current_process().daemon = False
-        _this_thread.pool = LocalPool(1)
-    _this_thread.pool.submit(task)
-    ((_, result),) = _this_thread.pool.finished()
-    made = result.entries if isinstance(result, Compiled) else ()
-    return result, list(filter(None, map(cache.export, made)))
+    # dask's nanny marks a worker as a daemon, and Python lets no daemon have children. Ours end with their parent.
+    multiprocessing.current_process().daemon = False
+    pool = _pool_of(None if task.gpu_share else threading.get_ident())
+    pool.submit(task)
+    ((_, result),) = pool.finished()
+    return result, _parcels(result.entries if isinstance(result, Compiled) else ())
+
+
+@functools.cache
+def _pool_of(thread: int | None) -> LocalPool:
+    """Each thread has its own. The GPU's is shared, since dask lets one task at a time have the GPU."""
+    return LocalPool(1)

@@ -28,7 +28,7 @@ from kgen.toolchain.binary import Binary, compiler_version, find_binary
 
 _COMPILE_LIMIT_S = 600.0
 _WORKER_BYTES = KEPT_GPU_BYTES + (1 << 30)  # with its context
-_MAX_GPU_JOBS = 8  # the card serves one process at a time, so more gain nothing
+_MAX_GPU_JOBS = 12  # the card serves one process at a time, so more gain nothing
 _COPIES = 5  # of a problem's tensors, at the peak of its check
 
 

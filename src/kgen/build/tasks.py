@@ -24,7 +24,7 @@ from kgen.symbolic import Values
 from kgen.toolchain import host
 from kgen.toolchain.binary import Binary, compile_instance
 
-KEPT_GPU_BYTES = 3 << 30  # what a worker may hold on to between tasks, since allocating is slow
+KEPT_GPU_BYTES = 2 << 30  # what a worker may hold on to between tasks, since allocating is slow
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Runs tasks in child processes, so that one that crashes or hangs fails alone."""
 
 import contextlib
+import errno
 import itertools
 import math
 import multiprocessing
@@ -179,5 +180,7 @@ def attempt(function: Callable[..., Result], *arguments: Any) -> Result | Error:
         return function(*arguments)
     except Error as error:
         return error
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return Error(str(error), hint="free some space")
         return Failure(f"unexpected error:\n{traceback.format_exc(limit=-6).strip()}")

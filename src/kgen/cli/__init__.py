@@ -29,3 +29,6 @@ def main() -> None:
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(1 if isinstance(error, Failure | Unsupported) else 2)
+    except OSError as error:  # such as a full disk, wherever it shows
+        print(error, file=sys.stderr)
+        sys.exit(2)

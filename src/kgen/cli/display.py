@@ -95,9 +95,9 @@ def _what_ran(results: dict[str, Any]) -> Iterator[str]:
         sizes = f", {reduced:,} of them at reduced sizes" if reduced else ""
         yield f"Checked on the CPU emulator{sizes}. Nothing ran on a GPU, so nothing was timed."
     elif timed := [problem for problem in passed if problem["time_us"] and problem["floor_us"]]:
-        total = sum(problem["time_us"] * problem["repeat"] for problem in timed)
+        total = spoken_time(sum(problem["time_us"] * problem["repeat"] for problem in timed))
         share = statistics.geometric_mean(problem["floor_us"] / problem["time_us"] for problem in timed)
-        yield f"On the {results['device']}: {spoken_time(total)} with repeats, at {share:.0%} of the floor (geometric mean)."
+        yield f"On the {results['device']}: {total} with repeats, at {share:.0%} of the floor (geometric mean)."
     if reused := sum(bool(problem.get("reused")) for problem in passed):
         yield f"{reused:,} had passed before and were not run again; --recheck runs them."
 

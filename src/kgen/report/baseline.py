@@ -32,13 +32,13 @@ def compare(old: Results, new: Results, noise: float) -> Comparison:
     for problem in new["problems"]:
         earlier, status = before.pop(problem["name"], None), problem["status"]
         was = earlier["status"] if earlier else "absent"
+        then, now = earlier and earlier["time_us"], problem["time_us"]
         if status in TROUBLED and was not in (status, "failed"):
             reason = (problem["reason"] or "").partition("\n")[0]
             broken.append(Regression(problem["name"], f"was {was}, now {status}: {reason}"))
-        elif same_device and earlier and (then := earlier["time_us"]) and (now := problem["time_us"]):
-            if now - then > max(noise * then, _LEAST_SLOWDOWN_US):
-                what = f"slower by {now / then - 1:.0%}: was {then:.1f} us, now {now:.1f} us"
-                slowed.append((now / then, Regression(problem["name"], what)))
+        elif same_device and then and now and now - then > max(noise * then, _LEAST_SLOWDOWN_US):
+            what = f"slower by {now / then - 1:.0%}: was {then:.1f} us, now {now:.1f} us"
+            slowed.append((now / then, Regression(problem["name"], what)))
     notes = []
     if not same_device:
         devices = (results["device"] or "no device" for results in (old, new))
