@@ -33,7 +33,7 @@ INLINE void tma_multicast_{{ rank }}d(int to, const TensorMap& map, int barrier,
   emu::tma_load(to, &map, barrier, at, {{ rank }}, nullptr, blocks);
 }
 
-INLINE void tma_store_{{ rank }}d(const TensorMap& map, int from, const int (&at)[{{ rank }}]) { emu::tma_store(&map, from, at, {{ rank }}); }
+INLINE void tma_store_{{ rank }}d(const TensorMap& map, int from, const int (&at)[{{ rank }}], bool evict_first = false) { emu::tma_store(&map, from, at, {{ rank }}); }
 {% if rank >= 3 %}
 
 INLINE void tma_im2col_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}], const u16 (&tap)[{{ rank - 2 }}]) {

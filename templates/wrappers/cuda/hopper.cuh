@@ -65,9 +65,10 @@ INLINE void tma_multicast_{{ rank }}d(int to, const TensorMap& map, int barrier,
                :: {{ common }}, "h"(blocks){{ operands("r", "at", rank) }} : "memory");
 }
 
-INLINE void tma_store_{{ rank }}d(const TensorMap& map, int from, const int (&at)[{{ rank }}]) {
-  asm volatile("cp.async.bulk.tensor.{{ rank }}d.global.shared::cta.bulk_group [%0, {{ slots(2, rank) }}], [%1];"
-               :: "l"(&map), "r"(shared_address(from)){{ operands("r", "at", rank) }} : "memory");
+INLINE void tma_store_{{ rank }}d(const TensorMap& map, int from, const int (&at)[{{ rank }}], bool evict_first = false) {
+  const u64 policy = evict_first ? 0x12F0000000000000 : 0x1000000000000000;
+  asm volatile("cp.async.bulk.tensor.{{ rank }}d.global.shared::cta.bulk_group.L2::cache_hint [%0, {{ slots(3, rank) }}], [%1], %2;"
+               :: "l"(&map), "r"(shared_address(from)), "l"(policy){{ operands("r", "at", rank) }} : "memory");
 }
 {% if rank >= 3 %}
 

@@ -201,13 +201,14 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         stages=stages,
         store=store,
         slabs=slabs,
+        held=geometry.held_slabs(store, slabs),
         registers=(CONSUMER_REGISTERS, PRODUCER_REGISTERS),
         products=SPLIT_PRODUCTS,
         wgmma=draft.instruction("multiply_add", instruction),
         feeds=feeds,
         walk=geometry.wiring.walk and geometry.wiring.walk.lower(params),
         parts=parts,
-        slab_store=tma_store(draft, params, form, store) if store.kind == "tma" else None,
+        slab_store=tma_store(draft, params, form, facts, store) if store.kind == "tma" else None,
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
         counts={
             name: params.count(name, value)

@@ -57,6 +57,17 @@ class Geometry:
     def shared_bytes(self, stages: int, store: Store, slabs: int) -> int:
         return stages * (self.stage_bytes + BARRIER_BYTES) + 4 * self.consumers * slabs * store.slab_bytes
 
+    def held_slabs(self, store: Store, slabs: int) -> int:
+        """How many finished slabs wait in registers until the next tile is under way.
+
+        All blocks end their tiles together, so a slab takes over a microsecond to drain; waiting for that would
+        leave the tensor cores idle.
+        """
+        columns = self.blocks_m * self.tile[1]
+        if store.kind != "tma" or self.pingpong or self.arithmetic.promotes or columns > 256:
+            return 0
+        return max(0, min(slabs, columns // store.columns - slabs))
+
     def refusal(self) -> str | None:
         block_m, block_n, block_k = self.tile
         if self.consumers > 2 or (self.pingpong and self.consumers != 2) or self.cluster not in (1, 2, 4):

@@ -17,6 +17,7 @@ from kgen.normal.loops import Group, innermost
 from kgen.symbolic import ONE
 
 WARP_ROWS = 16
+_CACHED_BYTES = 25e6  # half of L2
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, pa
     return Store("staged", columns, min(width, 8, columns // 2))
 
 
-def tma_store(draft: Draft, params: Params, form: Contraction, store: Store) -> FeedCode:
+def tma_store(draft: Draft, params: Params, form: Contraction, facts: Facts, store: Store) -> FeedCode:
     """The body of `store_slab(p, from, tile, m, n)`."""
     (access,), indices = form.epilogue.stores, Indices(params, {"batch": form.batch})
     draft.require([*map_conditions(access, _axes(form)), form.n[0].extent.multiple_of(8)])
@@ -65,4 +66,7 @@ def tma_store(draft: Draft, params: Params, form: Contraction, store: Store) -> 
     )
     at = ["n", "m", *map(indices.name, form.batch)]
     lines = ["const int batch = tile.batch;", *indices.split("batch")] if form.batch else []
-    return FeedCode(name, [*lines, f"tma_store_{len(at)}d({name}, from, {{{', '.join(at)}}});"])
+    # An output that cannot stay in L2 anyway should not push the operands out; that is worth 5% where it dominates.
+    streams = facts.out_bytes > max(_CACHED_BYTES, 0.6 * facts.total_bytes)
+    policy = ", /* evict_first */ true" if streams else ""
+    return FeedCode(name, [*lines, f"tma_store_{len(at)}d({name}, from, {{{', '.join(at)}}}{policy});"])
