@@ -146,8 +146,8 @@ _CLUSTER = """
     barrier_wait(8200, phase & 1);
     put(phase);
   }
-  sync_warp();
-  cluster_arrive();
+  put(shuffle(is_leader() ? thread + 1 : 0, 0));
+  cluster_arrive_relaxed();
   cluster_wait();
 """
 
@@ -273,6 +273,9 @@ def _tma():
             (f"store {rank}", f"tma_store_{rank}d(p.map, 0, {at}), tma_store_commit(), tma_store_wait<0>()"),
             *([(f"im2col {rank}", f"tma_im2col_{rank}d(0, p.map, 8192, {at}, {tap})")] if rank > 2 else []),
         ]
+    for rank in range(3, 6):
+        call = dict(calls)[f"im2col {rank}"].replace("im2col", "im2col_multicast").removesuffix(")")
+        calls.append((f"im2col_multicast {rank}", f"{call}, 1)"))
     cases = "\n".join(f"    if (p.which == {index}) {call};" for index, (_, call) in enumerate(calls))
     body = f"""
   fill(0, 2048);
@@ -312,7 +315,7 @@ def _tma():
         ((32, 9, 6, 2), (0, 1, 0, 0), (0, 2), ((1, 0), (-2, -2), (3, 1))),
         ((16, 4, 3, 3, 2), (0, -1, 0, 1, 0), (1, 0, 2), ((-1, 0, -1), (0, -1, -1), (2, 1, 1))),
     ):
-        probes.append(probe("im2col", F16, extents, (32, 40), 64, at, tap, window))
+        probes += [probe(kind, F16, extents, (32, 40), 64, at, tap, window) for kind in ("im2col", "im2col_multicast")]
     return dict(probes)
 
 

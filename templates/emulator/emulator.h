@@ -36,7 +36,7 @@ int block_index();
 int block_count();
 void await_previous_kernel();
 void barrier(int id, int threads, bool wait);  // 0 threads: all of the block's
-void cluster_arrive();
+void cluster_arrive(bool releases = true);  // false: it orders no access to memory
 void cluster_wait();
 void set_registers(int count);
 void sync_warp();

@@ -42,14 +42,33 @@ struct Box {
   int shared_at, at[5], tap[3];
 };
 
-struct Mbarrier {
-  int arrivals, pending, phase = 0;
+// A moment in the life of a warp or an mbarrier.
+struct Stamp {
+  int agent = 0, time = 0;
+};
+
+// For each agent, the last of its moments that is known to have passed.
+struct Clock {
+  std::vector<int> times;
+  bool has_seen(Stamp stamp) const { return stamp.time <= (stamp.agent < int(times.size()) ? times[stamp.agent] : 0); }
+  void see(Stamp stamp);
+  void join(const Clock& other);
+};
+
+// What a barrier hands from those who arrive to those who wait.
+struct Handover {
+  Clock arriving, complete;
+};
+
+struct Mbarrier : Handover {
+  int agent, arrivals, pending, phase = 0;
   int64_t bytes = 0;
   std::vector<Box> loads;
   Waiters waiters;
 };
 
 struct NamedBarrier {
+  Clock arriving;
   int arrived = 0, expected = 0;
   Waiters waiters;
 };
@@ -69,6 +88,8 @@ struct Wgmma {
 };
 
 struct Warp {
+  Stamp now;
+  Clock clock;
   int size = 0, arrived = 0;
   const char* operation = nullptr;
   void* operands[MAX_LANES];
@@ -79,17 +100,23 @@ struct Warp {
   int registers = 0;  // for each thread, once setmaxnreg has said
 };
 
-// Who last wrote 16 bytes of shared memory with an ordinary store, and how many proxy fences it had passed by then.
-struct Writer {
-  const Thread* thread = nullptr;
-  int fences = 0;
+struct Access {
+  Stamp stamp;
+  unsigned bytes = 0;  // a bit for each
+};
+
+// Of 16 bytes of shared memory.
+struct History {
+  Access write, reads[2];          // the last, and the last by two different warps
+  int fences = 0;                  // how many proxy fences the storer had passed
+  const Thread* storer = nullptr;  // unless TMA wrote last
 };
 
 struct Block {
   int index = 0, rank = 0, alive = 0;
   struct alignas(16) Chunk { char bytes[16]; };
   std::vector<Chunk> shared;
-  std::vector<Writer> writers;
+  std::vector<History> histories;  // one for each chunk
   std::vector<Warp> warps;
   NamedBarrier barriers[16];
   std::map<int, Mbarrier> mbarriers;
@@ -117,6 +144,7 @@ struct Launch {
 extern Launch launch;
 extern std::vector<Block> blocks;  // of the running cluster
 extern Thread* current;
+extern int agent_count;
 
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 void sleep_on(Waiters& waiters, const char* what);
@@ -125,6 +153,11 @@ void let_others_run();
 // Every lane of the warp must call this with the same operation. The last to arrive does the work for all.
 void collective(const char* operation, void* operands, void (*work)(Warp& warp));
 Block& peer(int rank);
+
+// Whoever joins this clock later is ordered after all that the current warp has done.
+void release_to(Clock& clock);
+void note_read(Block& block, int at, int bytes);
+void note_write(Block& block, int at, int bytes, Stamp stamp);
 
 char* shared_of(Block& block, int at, int bytes, int alignment);
 // What TMA or wgmma reads: it must not have been written without a proxy fence since.

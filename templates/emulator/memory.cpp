@@ -33,18 +33,22 @@ char* shared_of(Block& block, int at, int bytes, int alignment) {
 
 void* shared(int at, int bytes, int alignment, bool write) {
   char* const memory = shared_of(*current->block, at, bytes, alignment);
-  if (write)
-    for (int chunk = at / 16; chunk * 16 < at + bytes; ++chunk) current->block->writers[chunk] = {current, current->fences};
+  write ? note_write(*current->block, at, bytes, current->warp->now) : note_read(*current->block, at, bytes);
   return memory;
 }
 
-const void* remote_shared(int at, int bytes, int alignment, int rank) { return shared_of(peer(rank), at, bytes, alignment); }
+const void* remote_shared(int at, int bytes, int alignment, int rank) {
+  const char* const memory = shared_of(peer(rank), at, bytes, alignment);
+  note_read(peer(rank), at, bytes);
+  return memory;
+}
 
 const char* async_shared(Block& block, int at, int bytes) {
   const char* const memory = shared_of(block, at, bytes, 1);
-  const Writer& writer = block.writers[at / 16];
-  if (writer.thread && writer.thread->fences == writer.fences)
-    fail("TMA or wgmma reads byte %d of shared memory, which thread %d wrote with no proxy fence after", at, writer.thread->index);
+  const History& history = block.histories[at / 16];
+  if (history.storer && history.storer->fences == history.fences)
+    fail("TMA or wgmma reads byte %d of shared memory, which thread %d wrote with no proxy fence after", at, history.storer->index);
+  note_read(block, at, bytes);
   return memory;
 }
 

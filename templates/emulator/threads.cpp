@@ -12,6 +12,7 @@ namespace emu {
 Launch launch;
 std::vector<Block> blocks;
 Thread* current;
+int agent_count;
 
 namespace {
 
@@ -23,7 +24,7 @@ std::vector<Fibre> fibres;
 Fibre host;
 std::deque<Thread*> ready;
 char message[512];
-struct { int arrived, alive, phase; Waiters waiters; } cluster;
+struct { int arrived, alive, phase; Waiters waiters; Handover clocks; } cluster;
 
 // Gives the processor to the next ready thread, or back to the host if there is none.
 void run_next() {
@@ -37,6 +38,8 @@ void run_next() {
 void release_if_full(NamedBarrier& barrier, const Block& block) {
   if (barrier.arrived < (barrier.expected ? barrier.expected : block.alive)) return;
   barrier.arrived = 0;
+  for (Thread* waiter : barrier.waiters) waiter->warp->clock.join(barrier.arriving);
+  barrier.arriving.times.clear();
   wake(barrier.waiters);
 }
 
@@ -44,6 +47,7 @@ void release_cluster_if_full() {
   if (cluster.arrived < cluster.alive) return;
   cluster.arrived = 0;
   ++cluster.phase;
+  cluster.clocks.complete = cluster.clocks.arriving;
   wake(cluster.waiters);
 }
 
@@ -65,12 +69,14 @@ void start_cluster(int64_t first_block) {
   const int warps = (launch.threads + launch.lanes - 1) / launch.lanes, chunks = (launch.shared_bytes + 15) / 16;
   blocks.assign(launch.cluster, Block());
   threads.assign(launch.cluster * launch.threads, Thread());
-  cluster = {0, int(threads.size()), 0, {}};
+  cluster = {0, int(threads.size()), 0, {}, {}};
+  agent_count = 0;
   Waiters all;
   for (int rank = 0; rank < launch.cluster; ++rank) {
     Block& block = blocks[rank];
     block.index = first_block + rank, block.rank = rank, block.alive = launch.threads;
-    block.shared.resize(chunks), block.writers.resize(chunks), block.warps.resize(warps);
+    block.shared.resize(chunks), block.histories.resize(chunks), block.warps.resize(warps);
+    for (Warp& warp : block.warps) warp.clock.see(warp.now = {agent_count++, 1});
     if (chunks) std::memset(block.shared.data(), launch.reversed ? OTHER_POISON : POISON, 16 * chunks);
     for (int index = 0; index < launch.threads; ++index) {
       const int slot = rank * launch.threads + index;
@@ -160,20 +166,23 @@ void barrier(int id, int count, bool wait) {
   if (barrier.arrived && barrier.expected != count) fail("threads disagree on how many meet at barrier %d", id);
   barrier.expected = count;
   ++barrier.arrived;
+  release_to(barrier.arriving);
   current->waiting_for = "a barrier";
   if (wait) barrier.waiters.push_back(current);
   release_if_full(barrier, block);
   if (wait) run_next();
 }
 
-void cluster_arrive() {
+void cluster_arrive(bool releases) {
   current->cluster_phase = cluster.phase + 1;
   ++cluster.arrived;
+  if (releases) release_to(cluster.clocks.arriving);
   release_cluster_if_full();
 }
 
 void cluster_wait() {
   if (cluster.phase < current->cluster_phase) sleep_on(cluster.waiters, "the cluster barrier");
+  current->warp->clock.join(cluster.clocks.complete);
 }
 
 void set_registers(int count) {

@@ -16,7 +16,8 @@ Mbarrier& mbarrier_of(Block& block, int at) {
 void advance_if_complete(Mbarrier& barrier) {
   if (barrier.pending || barrier.bytes) return;
   barrier.pending = barrier.arrivals;
-  ++barrier.phase;
+  barrier.arriving.see({barrier.agent, ++barrier.phase});
+  barrier.complete = barrier.arriving;
 }
 
 int row_bytes(const TensorMap& map) { return map.box[0] * map.element_bytes; }
@@ -81,7 +82,6 @@ void deliver(Block& block, const Box& box) {
     std::memset(to, 0, 16);
     if (bytes) std::memcpy(to, global(from, bytes, 16, false), bytes);
     for (int i = 0; box.map.rounds_to_tf32 && i < 4; ++i) reinterpret_cast<float*>(to)[i] = round_to_tf32(reinterpret_cast<float*>(to)[i]);
-    block.writers[at / 16] = {};
   });
 }
 
@@ -90,6 +90,7 @@ void deliver(Block& block, const Box& box) {
 void mbarrier_init(int at, int arrivals) {
   shared_of(*current->block, at, 8, 8);
   Mbarrier& barrier = current->block->mbarriers[at] = Mbarrier();
+  barrier.agent = agent_count++;
   barrier.arrivals = barrier.pending = arrivals;
 }
 
@@ -108,12 +109,17 @@ void mbarrier_wait(int at, int parity) {
     advance_if_complete(barrier);
     wake(barrier.waiters);
   }
+  // A parity tells only two phases apart: a waiter that could have come a phase sooner would have passed too soon.
+  if (!current->warp->clock.has_seen({barrier.agent, barrier.phase - 1}))
+    fail("race: a wait at the mbarrier at byte %d is not ordered after the phase before the one it is for", at);
+  current->warp->clock.join(barrier.complete);
 }
 
 void mbarrier_arrive(int at, int rank, int expected_bytes) {
   Mbarrier& barrier = mbarrier_of(rank < 0 ? *current->block : peer(rank), at);
   if (--barrier.pending < 0) fail("too many arrivals at the mbarrier at byte %d", at);
   barrier.bytes += expected_bytes;
+  release_to(barrier.arriving);
   advance_if_complete(barrier);
   if (!barrier.pending || barrier.pending == barrier.arrivals) wake(barrier.waiters);
 }
@@ -126,6 +132,7 @@ void tma_load(int to, const void* map, int barrier_at, const int* at, int rank, 
     const int bytes = box_rows(box.map) * row_bytes(box.map);
     std::memset(shared_of(block, to, bytes, 128), POISON, bytes);
     Mbarrier& barrier = mbarrier_of(block, barrier_at);
+    note_write(block, to, bytes, {barrier.agent, barrier.phase + 1});
     barrier.loads.push_back(box);
     wake(barrier.waiters);
   }
@@ -146,7 +153,7 @@ void tma_store_wait(int pending) {
   auto store = stores.begin();
   for (; store != stores.end() && store->first < current->store_groups - pending; ++store)
     for_each_chunk(store->second, [](int at, char* to, int bytes) {
-      if (bytes) std::memcpy(global(to, bytes, 16, true), shared_of(*current->block, at, 16, 16), bytes);
+      if (bytes) std::memcpy(global(to, bytes, 16, true), shared(at, 16, 16, false), bytes);
     });
   stores.erase(stores.begin(), store);
 }

@@ -2,7 +2,7 @@
 INLINE void {{ name }}() { emu::{{ name }}(); }
 
 {% endfor %}
-INLINE void cluster_arrive_relaxed() { emu::cluster_arrive(); }
+INLINE void cluster_arrive_relaxed() { emu::cluster_arrive(false); }
 
 INLINE bool is_leader() { return thread_index() % 32 == 0; }
 
