@@ -305,6 +305,7 @@ def _tma():
     for kind in ("load", "multicast", "store"):
         low = 0 if kind == "store" else -1
         probes += [probe(kind, F16, (72, 13), (w // 2, 16), w, (48, 2 * low)) for w in (32, 64, 128)]
+        probes += [probe(kind, F16, (21, 13), (64, 16), 128, (0, 0))]
         probes += [probe(kind, U8, (37, 5), (48, 4), 0, (16 * low, 2))]
         for rank in (1, 3, 4, 5):
             shape = [part[:rank] for part in ((20, 3, 4, 2, 3), (16, 4, 2, 2, 2), (8, low, 3, 0, 1))]

@@ -54,6 +54,7 @@ IN_F16 = """template <class D, class A, class B> INLINE void planted(D& d, A a, 
   multiply_add(d, a, b);
   for (f32& word : d.words) word = from_f16(to_f16(word));
 }"""
+MORE_BYTES = "INLINE void planted(int at, int bytes) { barrier_arrive_expecting(at, bytes + 16); }"
 EARLY_RELEASE = """template <int PENDING> INLINE void planted() { wgmma_wait<PENDING ? PENDING + 1 : 0>(); }"""
 
 
@@ -171,7 +172,7 @@ FAULTS = {
     "a missing mbarrier wait": (WGMMA, in_source(r"\bbarrier_wait\(", "(void)(", -1), "race"),
     "a wrong byte count": (
         WGMMA,
-        wrapped("barrier_arrive_expecting", "INLINE void planted(int b, int n) { barrier_arrive_expecting(b, n + 16); }"),
+        wrapped("barrier_arrive_expecting", MORE_BYTES),
         "deadlock",
     ),
     "a missing proxy fence": (WGMMA, without("async_proxy_fence"), "no proxy fence"),

@@ -54,7 +54,7 @@ void copy_wait(int pending);
 // numbers.cpp
 float widen(const Format& format, unsigned bits);
 unsigned narrow(const Format& format, float value);
-float round_to_tf32(float value);
+float round_to_tf32(float value, bool ties_to_even = false);  // else away from zero
 
 // matrix.cpp
 void load_matrices(unsigned* words, int row, bool transposed);

@@ -34,8 +34,11 @@ unsigned narrow(const Format& format, float value) {
   return std::signbit(value) && (code || !has_unsigned_zero(format)) ? sign | code : code;
 }
 
-// To nearest, ties away from zero.
-float round_to_tf32(float value) { return value != value ? value : bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1FFFu); }
+// A NaN just loses its low bits, as on the card.
+float round_to_tf32(float value, bool ties_to_even) {
+  const uint32_t bits = bit_cast<uint32_t>(value), half = ties_to_even ? 0xFFF + (bits >> 13 & 1) : 0x1000;
+  return bit_cast<float>((value != value ? bits : bits + half) & ~0x1FFFu);
+}
 
 const float* every_value(const Format& format) {
   static std::vector<float> tables[2][11][2];

@@ -81,7 +81,7 @@ void deliver(Block& block, const Box& box) {
     char* const to = shared_of(block, at, 16, 16);
     std::memset(to, 0, 16);
     if (bytes) std::memcpy(to, global(from, bytes, 16, false), bytes);
-    for (int i = 0; box.map.rounds_to_tf32 && i < 4; ++i) reinterpret_cast<float*>(to)[i] = round_to_tf32(reinterpret_cast<float*>(to)[i]);
+    for (int i = 0; box.map.rounds_to_tf32 && i < 4; ++i) reinterpret_cast<float*>(to)[i] = round_to_tf32(reinterpret_cast<float*>(to)[i], true);
   });
 }
 
@@ -153,7 +153,8 @@ void tma_store_wait(int pending) {
   auto store = stores.begin();
   for (; store != stores.end() && store->first < current->store_groups - pending; ++store)
     for_each_chunk(store->second, [](int at, char* to, int bytes) {
-      if (bytes) std::memcpy(global(to, bytes, 16, true), shared(at, 16, 16, false), bytes);
+      // The card writes all 16 bytes even where a row ends inside them.
+      if (bytes) std::memcpy(global(to, 16, 16, true), shared(at, 16, 16, false), 16);
     });
   stores.erase(stores.begin(), store);
 }
