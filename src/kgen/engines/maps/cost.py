@@ -1,0 +1,123 @@
+"""What a kernel that only moves data asks of the chip, as terms for the cost model."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from kgen.engines.contraction.cost import CYCLES_PER_US, resident_blocks
+from kgen.engines.maps.accessors import Ends, Run, alone, is_linear, is_whole
+from kgen.engines.schedule import Request
+from kgen.model.graph import Apply, Node, walk
+from kgen.normal.loops import Access, Group, Loop
+from kgen.normal.nest import elements
+from kgen.symbolic import Values
+from kgen.tables.targets import Target
+
+MAX_THREADS = 1024
+LINE_BYTES, SECTOR_BYTES = 128, 32
+_LAUNCH_US = 0.6
+_TRIP_US = 0.6  # to memory and back
+_BLOCK_US = 0.08  # an SM starts a block this often at most
+_SM_BYTES_PER_US = 60e3
+_SCHEDULERS = 4
+_CYCLES_PER_STEP = 3  # of a warp that runs alone
+_DIVISION = 5  # instructions, with the remainder and its stride
+
+
+@dataclass(frozen=True)
+class Work:
+    blocks: int
+    threads: int
+    registers: int
+    shared_bytes: int
+    memory_bytes: float  # in all
+    block_bytes: float  # that one block moves to and from L2, in whole sectors
+    instructions: float  # of one thread
+    lines: float  # that the accesses of one warp touch, each counted again for each instruction
+    trips: float = 1  # how often a thread waits for memory
+    waits_us: float = 0  # for other threads
+
+    def terms(self, target: Target) -> dict[str, float]:
+        share, warps = math.ceil(self.blocks / target.sm_count), self.threads / target.lanes
+        resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
+        life_us = self.trips * _TRIP_US + self.waits_us + self.instructions * _CYCLES_PER_STEP / CYCLES_PER_US
+        return {
+            "launch": _LAUNCH_US,
+            "memory_bound": self.memory_bytes / target.bytes_per_us,
+            "sectors_bound": share * self.block_bytes / _SM_BYTES_PER_US,
+            "lines_bound": share * warps * self.lines / CYCLES_PER_US,
+            "issue_bound": share * warps * self.instructions / _SCHEDULERS / CYCLES_PER_US,
+            "latency_bound": max(1, share / resident) * life_us,
+            "blocks_bound": share * _BLOCK_US,
+        }
+
+
+@dataclass(frozen=True)
+class Move:
+    """The cost of one accessor's call."""
+
+    accesses: int
+    instructions: int
+    registers: int  # that the run takes while it is in flight
+
+
+def move_of(request: Request, access: Access, groups: Mapping[str, Group], run: Run) -> Move:
+    group = alone(access, groups)[1][run.index]
+    divisions = _DIVISION * max(0, len(group) - 1)
+    tests = 0 if run.ends == Ends.EVEN else 4
+    if not access.pointer.buffer:
+        return Move(0, run.width * (1 + divisions), run.width)
+    if is_whole(request.holds, access, groups[run.index], run):
+        count = math.ceil(run.width * access.dtype.bytes / 16)
+        return Move(count, 3 + count + divisions + tests, math.ceil(run.width * access.dtype.bytes / 4))
+    each = 3 + tests // 2 + (0 if is_linear(request.holds, group, run) else divisions + 2)
+    return Move(run.width, divisions + run.width * each, run.width * max(1, access.dtype.bytes // 4))
+
+
+def arithmetic(roots: Iterable[Node], within: frozenset[Node] | None = None) -> int:
+    """About how many instructions the roots take for one element."""
+    nodes = walk(roots, stop=lambda node: within is not None and node not in within)
+    steps = (node for node in nodes if node.args and (within is None or node in within))
+    return sum(max(1, int(node.function.roundoffs)) if isinstance(node, Apply) else 1 for node in steps)
+
+
+def memory_bytes(accesses: Iterable[Access], values: Values) -> float:
+    return sum(elements(access, values) * access.dtype.bits / 8 for access in accesses if access.pointer.buffer)
+
+
+def window(group: Group, count: int, values: Values) -> dict[Loop, int]:
+    """How far `count` neighbouring values of a flat index reach along each of its loops."""
+    reach = {}
+    for loop in reversed(group):
+        reach[loop] = max(1, min(count, loop.extent(values)))
+        count = math.ceil(count / reach[loop])
+    return reach
+
+
+def granules(access: Access, reach: Mapping[Loop, int], granule_bytes: int, values: Values) -> float:
+    """How many sectors or lines hold the elements in a window of the loops."""
+    size = access.dtype.bits / 8
+    steps = sorted((access.stride(loop)(values) * size, count) for loop, count in reach.items())
+    pieces, piece_bytes, straddles = 1, size, False
+    for step, count in steps:
+        if step <= max(piece_bytes, granule_bytes):
+            piece_bytes += step * (count - 1)
+        elif count > 1:
+            pieces, straddles = pieces * count, straddles or step % granule_bytes != 0
+    covered = (piece_bytes - size) / granule_bytes + 1 if straddles else math.ceil(piece_bytes / granule_bytes)
+    return pieces * covered * bool(access.pointer.buffer)
+
+
+def block_refusal(target: Target, threads: int, *counts: int) -> str | None:
+    if any(count & (count - 1) for count in (threads, *counts)):
+        return "threads, lanes, widths and a tile's sides are powers of two"
+    if not target.lanes <= threads <= MAX_THREADS:
+        return f"a block has from {target.lanes} to {MAX_THREADS} threads"
+    return None
+
+
+def register_refusal(target: Target, threads: int, registers: int) -> str | None:
+    """`registers` is an estimate that errs on the high side."""
+    if registers > min(255, 65536 // threads):
+        return "its values would not fit in the registers; use more threads to a row, a smaller block or less unrolling"
+    return None

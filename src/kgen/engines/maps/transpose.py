@@ -1,0 +1,237 @@
+"""Tiles two groups of loops: `a`, along which the largest input is fastest, and `b`, along which the output is.
+
+Inputs that run along `a` are turned, a small square at a time, in registers, and cross the tile in shared memory.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+from kgen.emit.addressing import Indices
+from kgen.engines.contraction.cost import candidate
+from kgen.engines.draft import Draft
+from kgen.engines.maps import cost
+from kgen.engines.maps.accessors import Accessors, Run, is_whole
+from kgen.engines.maps.body import MAX_WIDTH, fetches, finish, widths
+from kgen.engines.maps.sequence import Answers, announce
+from kgen.engines.schedule import Rejection, Request
+from kgen.model.graph import Node
+from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of
+from kgen.normal.nest import Nest, in_memory_order, largest
+from kgen.plan import Tiling
+from kgen.symbolic import Values, ceil_div, lift
+
+NAME = "transpose"
+KNOBS = {"tile": 2, "threads": 1, "widths": 2, "band": 1}
+_LONG_BYTES = 256  # a group takes in further loops until it runs this far
+_MAX_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class _Axes:
+    batch: Group
+    a: Group
+    b: Group
+    turned: tuple[Node, ...]
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return {"batch": self.batch, "a": self.a, "b": self.b}
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    tile: tuple[int, int]  # along a and b, like the widths
+    threads: int
+    widths: tuple[int, int]
+    band: int  # tiles along b that neighbouring blocks take, before they move along a
+
+    @property
+    def each(self) -> int:
+        """Elements to a thread."""
+        return self.tile[0] * self.tile[1] // self.threads
+
+    def depth(self, access: Access) -> int:
+        """How many runs along `a` a thread turns at once."""
+        return min(16 // access.dtype.bytes, self.each // self.widths[0], self.tile[1])
+
+
+def _axes(nest: Nest, values: Values) -> _Axes | None:
+    written = nest.stores[0].access
+
+    def fastest(access: Access, loops: Group) -> Loop:
+        return in_memory_order(loops, access, values)[-1]
+
+    def is_short(group: list[Loop], access: Access) -> bool:
+        return extent_of(tuple(group))(values) * access.dtype.bytes < _LONG_BYTES
+
+    if len(nest.kept) < 2:
+        return None
+    strays = [x for x in nest.loads.values() if fastest(x, nest.kept) is not nest.kept[-1]]
+    read = largest(strays, values) or largest(nest.loads.values(), values)
+    if read is None:
+        return None
+    keeps_axis = fastest(read, nest.kept) is nest.kept[-1]
+    b = list(nest.kept[-1:])
+    a = [fastest(read, nest.kept[:-1])]
+    rest = [loop for loop in nest.kept[:-1] if loop not in a]
+    while rest and is_short(b, written) and nest.kept[-len(b) - 1] is rest[-1]:
+        b.insert(0, rest.pop())
+    while rest and is_short(a, read) and read.stride(nearest := fastest(read, tuple(rest)))(values):
+        a.insert(0, nearest)
+        rest.remove(nearest)
+    turned = (
+        () if keeps_axis else [node for node, x in nest.loads.items() if x in strays and fastest(x, nest.kept) in a]
+    )
+    return _Axes(tuple(rest), tuple(a), tuple(b), tuple(turned))
+
+
+def _widest(request: Request, access: Access, group: Group, menu: list[int]) -> int:
+    even = (width for width in menu if extent_of(group)(request.values) % width == 0)
+    return next(width for width in even if is_whole(request.holds, access, group, Run("index", width)))
+
+
+def _schedules(nest: Nest, axes: _Axes, request: Request) -> Iterator[_Schedule]:
+    values, read = request.values, largest((nest.loads[node] for node in axes.turned), request.values)
+    size = max(access.dtype.bytes for access in (nest.stores[0].access, read) if access)
+    wide = (
+        _widest(request, read, axes.a, [w for w in (16, 8, 4, 2, 1) if w * read.dtype.bytes <= 16]) if read else 1,
+        _widest(request, nest.stores[0].access, axes.b, widths(nest, values)),
+    )
+    extents = [max(1, extent_of(group)(values)) for group in (axes.a, axes.b)]
+    sides = [[1 << power for power in range(1, 12) if 1 << power < 2 * extent] or [2] for extent in extents]
+
+    def is_sensible(tile: tuple[int, ...]) -> bool:
+        long_enough = all(side >= min(extent, 32 // size, 16) for side, extent in zip(tile, extents, strict=True))
+        return long_enough and math.prod(tile) * size <= 32768
+
+    tiles = [tile for tile in itertools.product(*sides) if is_sensible(tile)]
+    least = min(1024, max(map(math.prod, tiles), default=0) * size)
+    for tile in request.options("tile", [tile for tile in tiles if math.prod(tile) * size >= least]):
+        (pair,) = request.options("widths", [(min(wide[0], tile[0]), min(wide[1], tile[1]))])
+        most = math.prod(tile) // max(pair)
+        fitting = [threads for threads in (256, 128, 64) if threads <= most and math.prod(tile) * size <= 256 * threads]
+        for threads in request.options("threads", fitting or [request.target.lanes]):
+            for band in request.options("band", [1]):
+                yield _Schedule(tile, threads, pair, band)
+
+
+def _refusal(nest: Nest, axes: _Axes, request: Request, schedule: _Schedule) -> str | None:
+    if reason := cost.block_refusal(request.target, schedule.threads, *schedule.tile, *schedule.widths):
+        return reason
+    for group, side, width in zip((axes.a, axes.b), schedule.tile, schedule.widths, strict=True):
+        if width > min(MAX_WIDTH, side) or extent_of(group)(request.values) % width:
+            return f"a width is at most {MAX_WIDTH}, and divides the tile's side and the extent along it"
+        if not 1 <= schedule.each // width <= _MAX_SLOTS:
+            return f"the tile must give each thread from 1 to {_MAX_SLOTS} runs"
+    if _shared_bytes(nest, axes, schedule) > request.target.shared_bytes:
+        return "the tile does not fit in shared memory"
+    return None
+
+
+def _shared_bytes(nest: Nest, axes: _Axes, schedule: _Schedule) -> int:
+    return math.prod(schedule.tile) * sum(node.dtype.bytes for node in axes.turned)
+
+
+def propose(nest: Nest, request: Request) -> Answers:
+    axes = _axes(nest, request.values)
+    if axes is None:
+        yield Rejection({}, "no input runs through the axes in another order than the output")
+        return
+    moves = cache(lambda access, run: cost.move_of(request, access, axes.groups, run))
+    for schedule in _schedules(nest, axes, request):
+        if reason := _refusal(nest, axes, request, schedule):
+            yield Rejection(vars(schedule), reason)
+            continue
+        work = _work(nest, axes, request, schedule, moves)
+        if reason := cost.register_refusal(request.target, schedule.threads, work.registers):
+            yield Rejection(vars(schedule), reason)
+        else:
+            yield candidate(NAME, vars(schedule), work.terms(request.target), partial(_lower, nest, axes, schedule))
+
+
+def _work(
+    nest: Nest, axes: _Axes, request: Request, schedule: _Schedule, moves: Callable[[Access, Run], cost.Move]
+) -> cost.Work:
+    values, lanes, (side_a, side_b) = request.values, request.target.lanes, schedule.tile
+    turned = [nest.loads[node] for node in axes.turned]
+
+    def window(along_a: int, along_b: int) -> dict[Loop, int]:
+        return cost.window(axes.a, along_a, values) | cost.window(axes.b, along_b, values)
+
+    instructions = 30.0 + schedule.each * cost.arithmetic(store.value for store in nest.stores)
+    lines, registers = 0.0, 32
+    for access in nest.accesses:
+        is_turned = access in turned
+        run = Run("a", schedule.widths[0]) if is_turned else Run("b", schedule.widths[1])
+        move, calls, reach = moves(access, run), schedule.each // run.width, lanes * run.width
+        if is_turned:
+            warp = window(min(side_a, reach), max(1, reach // side_a))
+            shared = schedule.each // schedule.depth(access) + schedule.each // schedule.widths[1]
+            instructions += 2 * shared + schedule.each * (access.dtype.bytes < 4) * 0.6
+            lines += max(shared, 2 * schedule.each * access.dtype.bytes * lanes / cost.LINE_BYTES)
+        else:
+            warp = window(max(1, reach // side_b), min(side_b, reach))
+        instructions += calls * move.instructions
+        lines += calls * move.accesses * min(lanes, cost.granules(access, warp, cost.LINE_BYTES, values))
+        registers += calls * move.registers * (access in nest.loads.values())
+    batch, a, b = (extent_of(group)(values) for group in axes.groups.values())
+    sectors = sum(cost.granules(x, window(side_a, side_b), cost.SECTOR_BYTES, values) for x in nest.accesses)
+    return cost.Work(
+        blocks=batch * math.ceil(a / side_a) * math.ceil(b / side_b),
+        threads=schedule.threads,
+        registers=registers,
+        shared_bytes=_shared_bytes(nest, axes, schedule),
+        memory_bytes=cost.memory_bytes(nest.accesses, values),
+        block_bytes=sectors * cost.SECTOR_BYTES,
+        instructions=instructions,
+        lines=lines,
+        waits_us=0.05 * bool(turned),
+    )
+
+
+def _lower(nest: Nest, axes: _Axes, schedule: _Schedule, draft: Draft) -> None:
+    (side_a, side_b), (width_a, width_b) = schedule.tile, schedule.widths
+    draft.require([extent_of(axes.a).multiple_of(width_a), extent_of(axes.b).multiple_of(width_b)])
+    accessors, written = Accessors(draft, nest, axes.groups), Run("b", width_b)
+    announce(
+        draft,
+        f"{NAME}_{nest.stores[0].access.dtype}_{side_a}x{side_b}",
+        Tiling(dims_of(axes.batch), 1, 2),
+        Tiling(dims_of(axes.a), side_a, 2 * side_a + 1),
+        Tiling(dims_of(axes.b), side_b, min(schedule.band, 4) * side_b + 1),
+    )
+    bands, tiles_a = (
+        Loop(ceil_div(extent_of(axes.b), side_b * schedule.band)),
+        Loop(ceil_div(extent_of(axes.a), side_a)),
+    )
+    batch, within = Loop(extent_of(axes.batch)), Loop(lift(schedule.band))
+    order = (*[batch] * bool(axes.batch), bands, tiles_a, *[within] * (schedule.band > 1))
+    grid = Indices(accessors.params, {"tile": order})
+    # The widest elements come first, so that every tile in shared memory is aligned.
+    turned = sorted(axes.turned, key=lambda node: -node.dtype.bytes)
+    starts = itertools.accumulate((side_a * side_b * node.dtype.bytes for node in turned), initial=0)
+    vectors = {node: f"{accessors.name(node)}{'_run' if node in turned else '[slot]'}" for node in nest.loads}
+    draft.launch(
+        NAME,
+        "maps/transpose.j2",
+        accessors.params,
+        blocks=extent_of(order),
+        threads=schedule.threads,
+        shared_bytes=_shared_bytes(nest, axes, schedule),
+        schedule=schedule,
+        accessors=accessors,
+        grid=grid.split("tile"),
+        batch=grid.name(batch) if axes.batch else "0",
+        tile_a=grid.name(tiles_a),
+        tile_b=f"{grid.name(bands)} * {schedule.band} + {grid.name(within)}" if schedule.band > 1 else grid.name(bands),
+        exists=f"a < {accessors.extent('a')} && b < {accessors.extent('b')}",
+        turned=[
+            (fetch, node.dtype, schedule.depth(nest.loads[node]), start)
+            for fetch, node, start in zip(fetches(accessors, turned, Run("a", width_a)), turned, starts, strict=False)
+        ],
+        direct=fetches(accessors, [node for node in nest.loads if node not in turned], written),
+        finish=finish(accessors, nest, vectors, written),
+    )

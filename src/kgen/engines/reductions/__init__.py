@@ -1,0 +1,82 @@
+"""Reductions, softmax and norms: kernels with a reduction and no product."""
+
+from functools import partial
+
+from kgen.engines import maps
+from kgen.engines.contraction.cost import candidate
+from kgen.engines.draft import Draft
+from kgen.engines.maps import cost
+from kgen.engines.maps.sequence import Answers, fastest, in_turn
+from kgen.engines.reductions import kernel
+from kgen.engines.reductions.geometry import Geometry, sweeps_of
+from kgen.engines.reductions.schedules import Menu
+from kgen.engines.reductions.split import split
+from kgen.engines.schedule import YES_NO, Engine, Rejection, Request, Shape
+from kgen.model.graph import Reduce
+from kgen.model.program import Program
+from kgen.normal.nest import Nest
+from kgen.normal.passes import Passes, passes_of
+
+_KNOBS = {
+    **dict.fromkeys(("threads", "lanes", "width", "unroll", "cluster", "split"), 1),
+    "keep": YES_NO,
+    "atomic": YES_NO,
+}
+_KERNEL_US = 1.6  # a small kernel that follows a split
+
+
+def _propose_nest(nest: Nest, request: Request) -> Answers:
+    if not nest.levels:
+        yield from maps.propose(nest, request)
+        return
+    menu = Menu(nest, request)
+    for schedule in menu.schedules():
+        geometry = menu.geometry(schedule)
+        if reason := menu.refusal(geometry):
+            yield Rejection(schedule.knobs, reason)
+            continue
+        terms = menu.work(geometry).terms(request.target)
+        lower = partial(kernel.lower, menu.nest_for(schedule), geometry)
+        if schedule.split > 1 or schedule.atomic:
+            again, rate = len(sweeps_of(nest)) - 1, request.target.bytes_per_us
+            terms["later_kernels"] = _KERNEL_US * (1 + schedule.atomic + len(nest.levels) - 1 + again)
+            terms["later_bytes"] = (
+                again * cost.memory_bytes(nest.accesses, request.values) + 8 * menu.rows * schedule.split
+            ) / rate
+            lower = partial(_lower_split, nest, geometry)
+        yield candidate(kernel.NAME, schedule.knobs, terms, lower)
+
+
+def _lower_split(nest: Nest, geometry: Geometry, draft: Draft) -> None:
+    pieces = split(nest, geometry.schedule.split, geometry.schedule.atomic, draft.values)
+    for name, size_bytes in pieces.temporaries.items():
+        draft.temporary(name, size_bytes)
+    kernel.announce_rows(nest, geometry, draft)
+    for other in (*pieces.before, pieces.first_sweep, *pieces.after):
+        if other is pieces.first_sweep:
+            kernel.lower(other, geometry, draft, pieces.parts)
+        else:
+            # What merges the parts is not split again.
+            merges = any(fold.merges for level in other.levels for fold in level)
+            fastest(_propose_nest(other, Request(draft.target, draft.values, {"split": 1} if merges else {}))).lower(
+                draft
+            )
+
+
+def _propose(form: Passes, request: Request) -> Answers:
+    if request.pins.get("atomic") == "yes" and "atomic" not in form.math:
+        yield Rejection({}, "atomic sums differ from run to run, so the kernel must say `math atomic`")
+    else:
+        yield from in_turn(form, request, _propose_nest, _propose_nest)
+
+
+def _covers(program: Program) -> bool:
+    return not program.products and any(isinstance(node, Reduce) for node in program.nodes)
+
+
+SHAPE = Shape(
+    _covers,
+    passes_of,
+    lambda form, values: f"reduction {form.describe(values)}",
+    (Engine(kernel.NAME, _KNOBS, _propose),),
+)

@@ -1,0 +1,120 @@
+"""The loop nest: for each kept index, values that are stored and, if there are reduced loops, folds through those."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kgen.model.graph import Apply, Node, walk
+from kgen.normal.folds import Fold
+from kgen.normal.loops import Access, Group, Loop, Merger, extent_of
+from kgen.symbolic import Values
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    value: Node
+    access: Access
+    adds: bool = False  # atomically, to what is there
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """A map if it has no folds. A store that does not run through the reduced loops happens once for each row."""
+
+    kept: Group
+    reduced: Group
+    loads: Mapping[Node, Access]  # for each `Load` and `Position`
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(store.value for store in self.stores)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.loads.values(), *(store.access for store in self.stores)]
+
+    @cached_property
+    def levels(self) -> list[list[Fold]]:
+        """The folds, each in the first sweep through a row at which its operands are known."""
+        depths: dict[Node, int] = {}
+        levels: dict[int, list[Fold]] = {}
+        for node in self.nodes:
+            depths[node] = max((depths[arg] for arg in node.args), default=0) + isinstance(node, Fold)
+            if isinstance(node, Fold):
+                levels.setdefault(depths[node], []).append(node)
+        return [levels[depth] for depth in sorted(levels)]
+
+    @cached_property
+    def varying(self) -> frozenset[Node]:
+        """The nodes whose value changes along a row."""
+        found = {node for node, access in self.loads.items() if self.sweeps(access)}
+        for node in self.nodes:
+            if not isinstance(node, Fold) and any(arg in found for arg in node.args):
+                found.add(node)
+        return frozenset(found)
+
+    def sweeps(self, access: Access) -> bool:
+        return any(loop in access.offset.coefficients for loop in self.reduced)
+
+    def with_values(self, change: Callable[[Node], Node]) -> Nest:
+        return replace(self, stores=tuple(replace(store, value=change(store.value)) for store in self.stores))
+
+    def volume(self, values: Values) -> int:
+        return extent_of(self.kept + self.reduced)(values)
+
+    def describe(self, values: Values) -> str:
+        """The nest at some sizes, with no name of the user's."""
+        loops = self.kept + self.reduced
+
+        def tensor(access: Access) -> str:
+            return f"{access.dtype}[{','.join(str(access.stride(loop)(values)) for loop in loops)}]"
+
+        def extents(group: Group) -> str:
+            return "*".join(str(loop.extent(values)) for loop in group) or "1"
+
+        steps = [node.function.name for node in self.nodes if isinstance(node, Apply)]
+        steps += [fold.kind for level in self.levels for fold in level]
+        shape = extents(self.kept) + (f"/{extents(self.reduced)}" if self.levels else "")
+        stores = (tensor(store.access) for store in self.stores)
+        return " ".join([shape, *map(tensor, self.loads.values()), ",".join(steps) + ">", *stores])
+
+
+def elements(access: Access, values: Values) -> int:
+    """How many different elements a nest touches."""
+    return math.prod(loop.extent(values) for loop, stride in access.offset.coefficients.items() if stride(values))
+
+
+def largest(accesses: Iterable[Access], values: Values) -> Access | None:
+    """The access that moves the most data."""
+    return max(
+        (access for access in accesses if access.pointer.buffer),
+        key=lambda access: (elements(access, values) * access.dtype.bits, len(access.offset.coefficients)),
+        default=None,
+    )
+
+
+def in_memory_order(loops: Iterable[Loop], access: Access | None, values: Values) -> Group:
+    """Slowest first. Loops that the access is broadcast along come before all others."""
+    return tuple(sorted(loops, key=lambda loop: -((access and access.stride(loop)(values)) or math.inf)))
+
+
+def nest_of(
+    kept: Iterable[Loop], reduced: Iterable[Loop], leaves: Mapping[Node, Access], stores: Sequence[Store], at: Values
+) -> Nest:
+    """Order the loops as the data lie at these sizes, and merge them. `leaves` may have more than the stores need."""
+    reduced = tuple(reduced)
+    loads = {node: leaves[node] for node in walk(store.value for store in stores) if node in leaves}
+    written = [store.access for store in stores]
+    swept = [x for x in (*loads.values(), *written) if any(loop in x.offset.coefficients for loop in reduced)]
+    leader = largest(swept or written, at)
+    merger = Merger([*loads.values(), *written])
+    return Nest(
+        merger.group(in_memory_order(kept, leader, at)),
+        merger.group(in_memory_order(reduced, leader, at)),
+        {node: merger.access(access) for node, access in loads.items()},
+        tuple(replace(store, access=merger.access(store.access)) for store in stores),
+    )

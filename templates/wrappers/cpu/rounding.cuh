@@ -1,0 +1,1 @@
+template <class T> INLINE T unfused_difference(T x, T y) { return x - y; }

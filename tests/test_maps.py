@@ -1,0 +1,100 @@
+"""Permutes, casts and elementwise kernels."""
+
+import pytest
+from support import check, choices
+
+from kgen.errors import Unsupported
+
+LETTERS = "abcdefghijkl"
+
+
+def permute(shape, order, dtype="bf16", schedule=""):
+    dims = LETTERS[: len(shape)]
+    return f"""kernel permute {{
+      x: {dtype}[{", ".join(dims)}]
+      out y: {dtype}[{", ".join(dims[axis] for axis in order)}] = x
+      size {", ".join(f"{dim}={extent}" for dim, extent in zip(dims, shape, strict=True))}
+      {schedule and "schedule " + schedule}
+    }}"""
+
+
+@pytest.mark.parametrize("dtype", ["u8", "bf16", "f32", "f64"])
+@pytest.mark.parametrize("shape", [(2, 80, 48), (2, 35, 49)])
+def test_transposes_keep_every_bit(device, dtype, shape):
+    check(device, permute(shape, (0, 2, 1), dtype, "engine=transpose, tile=32x32"))
+
+
+@pytest.mark.parametrize("engine", ["elementwise", "transpose"])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((9, 12, 64), (1, 0, 2)),
+        ((21, 10, 3), (1, 0, 2)),
+        ((2, 3, 200), (0, 2, 1)),
+        ((2, 200, 3), (0, 2, 1)),
+        ((24, 16, 2, 2), (2, 3, 1, 0)),
+        ((3, 1, 5, 7), (3, 0, 1, 2)),
+        ((2, 3, 2, 2, 2, 2, 2, 3, 2, 2, 2, 2), (11, 0, 9, 2, 7, 4, 5, 6, 3, 8, 1, 10)),
+    ],
+)
+def test_both_engines_take_any_permutation(device, engine, shape, order):
+    check(device, permute(shape, order, schedule=f"engine={engine}"), edges=len(shape) < 5)
+
+
+@pytest.mark.parametrize(("shape", "order"), [((1, 1, 1), (2, 0, 1)), ((1, 1003), (1, 0)), ((4, 0, 3), (2, 1, 0))])
+def test_copies_single_elements_and_nothing(device, shape, order):
+    check(device, permute(shape, order))
+
+
+def test_a_band_changes_only_the_order_of_tiles(device):
+    check(device, permute((100, 40), (1, 0), schedule="tile=16x16, band=3"))
+
+
+@pytest.mark.parametrize("engine", ["elementwise", "transpose"])
+@pytest.mark.parametrize("size", ["m=40, n=48", "m=13, n=27"])
+def test_operands_of_every_layout_and_type_are_fused(device, engine, size):
+    check(
+        device,
+        f"""kernel fused {{
+          x: f16[n, m]; z: f64[n, m]; r: bf16[m, n]; bias: f32[n]; gain: s8[m]; keep: bool[n, m]; beta: f32 = 2
+          out y: f16[m, n] = where(keep, gelu_tanh(x + bias), r) * gain + beta * old(y)
+          out q: s8[m, n] = z * 20
+          size {size}
+          schedule engine={engine}
+        }}""",
+    )
+
+
+def test_outputs_may_differ_in_shape_and_read_each_other(device):
+    check(
+        device,
+        """kernel several {
+          x: f32[m stride lda, n]; v: f32[n]
+          out y: f32[m, n] = x + old(t) + old(u)
+          out t: f16[n stride ldt, m] = old(y)
+          out u: f32[n] = v
+          out ones: u8[m] = 1
+          size m=19, n=24, lda=28, ldt=21
+        }""",
+    )
+
+
+def test_64_lanes(device):
+    if device.kind == "gpu":
+        pytest.skip("HIP is only emulated")
+    check(device, permute((2, 80, 48), (0, 2, 1), schedule="engine=transpose | elementwise"), "gfx942")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [
+        ("tile=48x32", "powers of two"),
+        ("tile=32x32, widths=16x16", "divides"),
+        ("tile=8x8, threads=1024", "each thread"),
+        ("engine=elementwise, threads=16", "from 32 to 1024"),
+        ("engine=elementwise, unroll=200", "at most 16"),
+    ],
+)
+def test_a_schedule_that_cannot_be_obeyed_is_refused(schedule, reason):
+    with pytest.raises(Unsupported, match=reason):
+        choices(permute((40, 40), (1, 0), schedule=schedule))
