@@ -13,13 +13,14 @@ from kgen.engines.schedule import Candidate, Knobs
 from kgen.tables.targets import Target
 
 CYCLES_PER_US = 1700
+DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, infinity would take the largest
 _THREADS_PER_SM = 2048
 _BLOCKS_PER_SM = 32
 _RESERVED_SHARED_BYTES = 1024
 
 
 def estimate_us(weights: Mapping[str, float], terms: Mapping[str, float]) -> float:
-    sharpness, added, bounds = weights.get("sharpness", 3.0), 0.0, 0.0
+    sharpness, added, bounds = weights.get("sharpness", DEFAULT_SHARPNESS), 0.0, 0.0
     for name, count in terms.items():
         if name.endswith("_bound"):
             bounds += (weights.get(name, 1.0) * count) ** sharpness
