@@ -112,7 +112,7 @@ class Geometry:
             live = self.extents.taps * (columns * channels + self.values) + columns
         else:
             live = pixels * columns + max(2 * columns, min(self.slots, 16))
-        return 40 + self.slots + held + live * words
+        return 40 + self.slots // 2 + held + live * words
 
     def refusal(self) -> str | None:
         _, columns, channels = self.strip

@@ -1,0 +1,103 @@
+"""The device functions by which a stencil kernel reads its operands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from kgen.emit.addressing import Indices
+from kgen.emit.expression import convert
+from kgen.emit.params import Params
+from kgen.emit.vectors import run_conditions
+from kgen.engines.contraction.operands import value_lines
+from kgen.engines.contraction.stencil.geometry import Geometry, rows_of
+from kgen.engines.draft import Draft
+from kgen.normal.contraction import Operand
+from kgen.normal.convolution import through_filter, through_window
+from kgen.normal.loops import Access, Affine, Group, Loop, innermost
+from kgen.symbolic import lift
+from kgen.tables.dtypes import DType
+
+_BOUNDED = ("group", "filter", "channel")  # the indices that a thread's share may overrun
+_MOST_FIXED_STEP = 1 << 13
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What `contraction/stencil_strip.j2` spells out."""
+
+    name: str
+    dtype: DType
+    width: int
+    arguments: list[str]
+    declarations: list[str]
+    exists: str
+    lines: list[str]
+    widened: str
+
+
+class _AlongStrip(Indices):
+    """Addresses the element `ahead` of a strip's first. All of a strip's reads then share one pointer."""
+
+    def __init__(self, params: Params, groups: Mapping[str, Group], loop: Loop) -> None:
+        super().__init__(params, groups)
+        self.loop = loop
+        self.pointers: list[str] = []
+
+    def address(self, name: str, access: Access, writable: bool = False) -> str:
+        self.pointers.append(f"const auto first_{name} = {super().address(name, access, writable)};")
+        return f"first_{name} + ahead * {self.params.offset(f'{name}_ahead', access.stride(self.loop))}"
+
+
+def fixed_step(draft: Draft, access: Access, loop: Loop | None) -> Access:
+    """Bake in the step between a strip's pixels, which makes their addresses constant offsets."""
+    stride = access.stride(loop)
+    value = stride(draft.values)
+    if loop is None or not 0 < value <= _MOST_FIXED_STEP:
+        return access
+    draft.require([stride.equals(value)])
+    return replace(access, offset=Affine({**access.offset.coefficients, loop: lift(value)}, access.offset.constant))
+
+
+def image_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
+    sliding = geometry.form.sliding
+    # The kernel skips the taps that a phase lacks.
+    outer = [replace(axis, tap_guards=()) for axis in sliding.axes[:-1]]
+    image = sliding.image.mapped(lambda access: through_window(access, outer))
+    groups = {"row": rows_of(sliding), "tap": sliding.taps[:-1], "group": sliding.groups, "channel": sliding.channels}
+    indices = _AlongStrip(params, {**groups, "place": (sliding.axes[-1].position,)}, sliding.axes[-1].position)
+    along = sliding.groups if geometry.depthwise else sliding.channels
+    return _reader(draft, geometry, indices, "image", image, innermost(along), geometry.image_width)
+
+
+def gradient_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
+    sliding = geometry.form.sliding
+    groups = {"row": rows_of(sliding), "group": sliding.groups, "filter": sliding.filters, "place": sliding.pixels[-1:]}
+    along = innermost(sliding.groups if geometry.depthwise else sliding.filters)
+    indices = _AlongStrip(params, groups, sliding.pixels[-1])
+    return _reader(draft, geometry, indices, "gradient", sliding.other, along, geometry.other_width)
+
+
+def filter_reader(draft: Draft, params: Params, geometry: Geometry, taps: Mapping[str, Group]) -> Reader:
+    sliding = geometry.form.sliding
+    groups = {**taps, "group": sliding.groups, "filter": sliding.filters, "channel": sliding.channels}
+    weights = sliding.other.mapped(lambda access: through_filter(access, sliding.axes))
+    return _reader(draft, geometry, Indices(params, groups), "filter", weights, None, 1)
+
+
+def _reader(
+    draft: Draft, geometry: Geometry, indices: Indices, name: str, operand: Operand, along: Loop | None, width: int
+) -> Reader:
+    arguments, declarations = list(indices.groups), indices.declarations(operand.loads.values())
+    draft.require(run_conditions(operand.main, operand.loads.values(), along, width))
+    tests = [f"{index} < {indices.extent(index)}" for index in _BOUNDED if index in arguments]
+    tests += indices.guards(operand.loads.values())
+    if isinstance(indices, _AlongStrip):
+        loop = indices.loop
+        lines = value_lines(draft, indices, name, operand.mapped(lambda x: fixed_step(draft, x, loop)), along, width)
+        arguments, declarations = [*arguments, "ahead"], declarations + indices.pointers
+        tests.append(f"u32(place + ahead) < u32({indices.extent('place')})")
+    else:
+        lines = value_lines(draft, indices, name, operand, along, width)
+    # With no short circuit, the tests that a strip's reads have in common are made once.
+    exists = " & ".join(f"({test})" for test in tests)
+    widened = convert("x", operand.dtype, geometry.form.accumulator)
+    return Reader(name, operand.dtype, width, arguments, declarations, exists, lines, widened)
