@@ -75,7 +75,6 @@ def _descriptors(tokens: Iterable[Token], errors: Errors) -> Iterator[_Descripto
                 lists[option[0]] = option[1]
         except Error as error:
             errors.add(error, token.at)
-    errors.check()
 
 
 def _pattern(text: str) -> re.Pattern[str]:
