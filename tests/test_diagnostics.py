@@ -28,7 +28,7 @@ BODIES = [
     ("x: §F16[n]; out y: f32[n] = x", "did you mean f16?"),
     ("x: §float32[n]; out y: f32[n] = x", "did you mean f32?"),
     ("x: §int8[n]; out y: f32[n] = x", "did you mean s8?"),
-    (f"{X}; out y: §s4[m, n] = x", "s4"),
+    (f"{X}; out §y: s4[m, n] = x", "4-bit types are for inputs"),
     (f"{X}; §x: f16[n]; out y: f32[m, n] = x", "x is declared twice"),
     (f"§z: f32; {COPY}", "z is never used"),
     (f"let §v = x; {COPY}", "v is never used"),
@@ -83,6 +83,7 @@ SPECS = [
     (f"kernel §k {{ {X} }}", "has no output"),
     (f"§Kernel k {{ {COPY} }}", "expected 'kernel'"),
     (f"kernel k §{{ {COPY}\n", "is never closed"),
+    (f"kernel k §{{ {COPY}\nkernel j {{ {COPY} }}", "is never closed"),
     (f"kernel k {{ {COPY} }}\nkernel §k {{ {COPY} }}", "the other is at <text>:1:8"),
     (f"kernel §k for T in a, a {{ {COPY} }}", "`for` makes two kernels called k_a"),
     (f"kernel k for T in f16 §for T in f32 {{ {COPY} }}", "set by `for` twice"),
@@ -131,7 +132,7 @@ YAML = [
     (KERNEL.replace("'f32[n]'", "'§'"), "a value is missing"),
     (KERNEL.replace("name: k", "name: §../k"), "'../k' is not a name"),
     (KERNEL.replace("{x:", "{'§x; abort()':"), "is not a name"),
-    ("kernels:\n  - name: k\n    outputs:\n      y: >\n        f32[] = 1 +\n          §nothing\n", "unknown name"),
+    ("kernels:\n  - name: k\n    outputs:\n      y: §>\n        f32[] = 1 +\n          nothing\n", "unknown name"),
 ]
 
 

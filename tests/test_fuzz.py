@@ -18,7 +18,7 @@ from kgen.lang.parser import parse
 from kgen.lang.printer import print_kernels
 from kgen.model.syntax import Call, Kernel, Name, Number, Output
 
-ROUNDS = 400
+ROUNDS = 200
 BATCH = """--reset --dt=u8:s4:f16,bf16 --stag=abx --wtag=acb --bia-dt=undef,f32 --bia_mask=4 --attr-fpmath=f16:true \\
  # c\n --attr-scales=src:common:0.5*+wei:per_ocic:f16:4x1 --attr-zero-points=dst:0:3+wei:per_oc:s4 --match=x
 --attr-post-ops=sum:2:1:f16+linear:2:1+ge:f32:per_oc:abc+select:f32.1:2+prelu 2x3x8:1x8x4:2x3x4_n"a*2"

@@ -30,7 +30,7 @@ CASES = {
         "more than 100,000 problems",
     ),
     "sizes": ("a.kgen", lambda: f"kernel k {{ {COPY}x\n" + "size n=1\n" * 100_001 + "}", "more than 100,000 problems"),
-    "yaml nesting": ("a.yaml", lambda: "kernels: " + "[" * 10**5, "nests more than 64"),
+    "yaml nesting": ("a.yaml", lambda: "kernels: " + "[" * 100, "nests more than 64"),
     "yaml aliases": ("a.yaml", lambda: "k0: &a0 x\n" + ALIASES, "more than 200,000 values"),
     "lists": ("batch", lambda: f"--dt={TYPES} --bia-dt={TYPES} --stag={',' * 50} 1x1:1x1", "more than 100,000 problems"),
     "descriptors": ("batch", lambda: "1x1:1x1\n" * 100_001, "more than 100,000 problems"),

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.engines.pins import check_schedule
-from kgen.errors import Error, Location, raise_all, suggest
+from kgen.errors import Error, Location, raise_all
 from kgen.importers.formats import importer_for
 from kgen.importers.importer import Imported, Skipped, Source
-from kgen.lang.checker import check_family
+from kgen.lang.checker import check_family, suggest_dtype
 from kgen.lang.family import member_count
 from kgen.lang.parser import parse
 from kgen.lang.sizes import problems_of, with_unique_names
@@ -64,7 +64,7 @@ def load_paths(paths: Sequence[Path]) -> Library:
 
 def import_file(path: Path, format_name: str | None = None, dtype: str | None = None) -> Imported:
     if dtype is not None and dtype not in DTYPES:
-        raise Error(f"unknown type {dtype}", hint=suggest(dtype, DTYPES))
+        raise Error(f"unknown type {dtype}", hint=suggest_dtype(dtype))
     source = Source(path, read_text(path), dtype)
     importer = importer_for(source, format_name)
     if dtype is not None and not importer.takes_dtype:

@@ -9,6 +9,8 @@ from kgen import importers
 from kgen.errors import Error, Location, suggest
 from kgen.importers.importer import Importer, Source
 
+_START_LENGTH = 1 << 20
+
 
 @functools.cache
 def all_importers() -> Mapping[str, Importer]:
@@ -24,7 +26,11 @@ def importer_for(source: Source, name: str | None = None) -> Importer:
         if name.lower() not in known:
             raise Error(f"unknown format {name}", hint=suggest(name, known))
         return known[name.lower()]
-    found = [importer for importer in known.values() if importer.recognises(source.text)]
+    # The start of a file nearly always tells, and spares scanning a long log once for every format.
+    start = source.text[: source.text.find("\n", _START_LENGTH) + 1 or None]
+    found = [importer for importer in known.values() if importer.recognises(start)]
+    if not found and len(start) < len(source.text):
+        found = [importer for importer in known.values() if importer.recognises(source.text)]
     if len(found) == 1:
         return found[0]
     at = Location(str(source.path))

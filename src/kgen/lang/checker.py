@@ -72,8 +72,15 @@ def _dtype(declaration: syntax.Operand | syntax.Output) -> DType:
         at = declaration.at
         found = at.text.find(declaration.dtype, at.column - 1 + len(declaration.name))
         at = replace(at, column=found + 1) if found >= 0 else at
-        raise Error(f"unknown type {declaration.dtype}", at, suggest(declaration.dtype, DTYPES))
+        raise Error(f"unknown type {declaration.dtype}", at, suggest_dtype(declaration.dtype))
     return DTYPES[declaration.dtype]
+
+
+def suggest_dtype(word: str) -> str:
+    """Other tools' names for a type are not near enough to kgen's to be taken for typos."""
+    foreign = {dtype.numpy: dtype.name for dtype in DTYPES.values()} | {"half": "f16", "float": "f32", "double": "f64"}
+    foreign |= {f"i{name[1:]}": name for name in DTYPES if name.startswith("s")}
+    return suggest(foreign.get(word.lower(), word), DTYPES)
 
 
 def _input(operand: syntax.Operand) -> Tensor | Scalar:

@@ -27,7 +27,12 @@ def expand(kernel: Kernel) -> list[Kernel]:
             count = len(family.variables)
             raise Error(f"each entry must have {count} values", family.at, "write for (X, Y) in (f16, f32), (s8, s32)")
     combinations = itertools.product(*(family.rows for family in kernel.families))
-    return [_Member(dict(zip(variables, itertools.chain(*rows), strict=True))).kernel(kernel) for rows in combinations]
+    members: dict[str, Kernel] = {}
+    for rows in combinations:
+        member = _Member(dict(zip(variables, itertools.chain(*rows), strict=True))).kernel(kernel)
+        if members.setdefault(member.name, member) is not member:
+            raise Error(f"`for` makes two kernels called {member.name}", kernel.at, "list each value once")
+    return list(members.values())
 
 
 def _suffix(value: FamilyValue) -> str:

@@ -11,7 +11,8 @@ import lark
 from lark import Token
 from lark.lark import PostLex
 
-from kgen.errors import Error, Location, suggest
+from kgen.errors import Error, Location
+from kgen.lang.syntax_errors import syntax_error
 from kgen.model import syntax
 from kgen.reading import check_problem_count
 from kgen.resources import data_dir
@@ -21,11 +22,8 @@ MAX_NESTING = 64
 MAX_DIGITS = 64
 MAX_STATEMENT = 20_000
 _PROBLEM_START = re.compile(r"(?:^|[;{])[^\S\n]*size\s", re.MULTILINE)
-_STATEMENTS = ("out", "let", "size", "default", "schedule", "math")
 _STARTS = ["file", "operand_type", "output_type", "expr", "value", "options", "knobs", "row", "variables"]
 _CONTINUES_LINE = {",", "=", "|", "+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "\n", ";"}
-_SPOKEN = {"NAME": "a name", "NUMBER": "a number", "SHAPE": "a shape", "COMPARE": "a comparison"}
-_SPOKEN |= {"_END": "the end of the line", "$END": "the end of the text"}
 
 
 class _PastLimit(Exception):
@@ -66,7 +64,7 @@ def parse_part(text: str, rule: str, origin: Location) -> Any:
     try:
         return builder.transform(_parser().parse(text, start=rule))
     except lark.UnexpectedInput as error:
-        raise builder.syntax_error(error) from None
+        raise syntax_error(error, _parser(), builder.locate) from None
     except _PastLimit as error:
         token, cause, hint = error.args
         raise Error(cause, builder.locate(token), hint) from None
@@ -84,22 +82,10 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
 
     def locate(self, place: Any) -> Location:
         line, column, origin = max(getattr(place, "line", 1), 1), max(getattr(place, "column", 1), 1), self._origin
-        if line == 1 and origin.text:
-            return replace(origin, column=origin.column + column - 1)
-        return Location(origin.file, origin.line + line - 1, column, self._lines[line - 1])
-
-    def syntax_error(self, error: lark.UnexpectedInput) -> Error:
-        at = self.locate(error)
-        if isinstance(error, lark.UnexpectedToken):
-            found = _SPOKEN[error.token.type] if error.token.type in ("_END", "$END") else repr(str(error.token))
-            expected = error.accepts or error.expected
-        else:
-            found, expected = repr(getattr(error, "char", "")), getattr(error, "allowed", None) or set()
-        words = {_SPOKEN.get(name) or repr(_parser().get_terminal(name).pattern.value) for name in expected}
-        hint = f"expected {' or '.join(sorted(words))}"
-        if expected == {"COLON"} and (keyword := suggest(at.text.split()[0], _STATEMENTS)).endswith("?"):
-            hint = keyword
-        return Error(f"did not expect {found} here", at, hint)
+        if origin.text:  # a YAML value, whose columns are the file's unless it was folded or escaped
+            is_verbatim = len(self._lines) == 1 and origin.text.startswith(self._lines[0], origin.column - 1)
+            return replace(origin, column=origin.column + column - 1) if is_verbatim else origin
+        return Location(origin.file, line, column, self._lines[line - 1])
 
     def _number(self, token: Token) -> int | float:
         if len(token) > MAX_DIGITS or math.isinf(float(token)):

@@ -101,7 +101,7 @@ class _Composer:
         return open_[0][1]
 
     def _node(self, event: Any, children: tuple[Node, ...]) -> Node:
-        place = self._place(event.start_mark, getattr(event, "style", None) in ("'", '"'))
+        place = self._place(event.start_mark, getattr(event, "style", None) in ("'", '"') and not event.tag)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise Error(

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kgen.errors import Error, Errors, Location
 from kgen.importers.benchdnn import values
@@ -40,8 +41,7 @@ class Entry:
         return Case(*self.shapes, **dict(choice.setting for choice in self.choices if choice.setting))
 
 
-@dataclass(frozen=True)
-class _Descriptor:
+class _Descriptor(NamedTuple):
     token: Token
     lists: Lists
     pattern: re.Pattern[str] | None
@@ -56,23 +56,24 @@ def entries(tokens: Iterable[Token], errors: Errors) -> Iterator[Entry]:
 
 def _descriptors(tokens: Iterable[Token], errors: Errors) -> Iterator[_Descriptor]:
     lists: dict[str, tuple[Choice, ...]] = {}
-    pattern, total, parse = None, 0, functools.cache(choices)
+    pattern, count, total, parse = None, 1, 0, functools.cache(choices)
     for token in tokens:
         text = token.text
         if text[0] != "-":
             if not _PROGRAM.fullmatch(text):
-                total += _count(lists)
+                count = count or _count(lists)
+                total += count
                 if total > MAX_PROBLEMS:
                     check_problem_count(total, token.at)
-                yield _Descriptor(token, dict(lists), pattern)
+                yield _Descriptor(token, lists, pattern)
             continue
         try:
             if text.lower() == "--reset":
-                lists, pattern = {}, None
+                lists, pattern, count = {}, None, 1
             elif text.lower().startswith("--match="):
                 pattern = _pattern(text.partition("=")[2])
             elif option := parse(text):
-                lists[option[0]] = option[1]
+                lists, count = {**lists, option[0]: option[1]}, 0
         except Error as error:
             errors.add(error, token.at)
 

@@ -1,5 +1,6 @@
 """Splits a batch file into tokens, and follows its includes."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -50,8 +51,10 @@ class Stream:
     """The tokens of a file, with those of each included file in place of its `--batch`."""
 
     def __init__(self) -> None:
-        self._open: list[Path] = []
+        self._open: list[str] = []
         self._folders: dict[Path, None] = {}
+        self._found: dict[tuple[Path, str], tuple[Path, str]] = {}
+        self._resolve = functools.cache(os.path.realpath)
         self._tokens = self._includes = self._characters = 0
 
     def read(self, path: Path, text: str) -> Iterator[Token]:
@@ -59,30 +62,31 @@ class Stream:
         if self._characters > MAX_SPEC_BYTES:
             cause = f"with its includes, the batch file is larger than {MAX_SPEC_BYTES >> 20} MiB"
             raise Error(cause, Location(str(path)), "build it in parts")
-        self._open.append(path.resolve())
+        self._open.append(self._resolve(path))
         self._folders[path.parent] = None
         for token in split(text, str(path)):
             self._tokens += 1
             if self._tokens > MAX_TOKENS:
                 raise Error(f"there are more than {MAX_TOKENS:,} options and problems", token.at, "build it in parts")
             if token.text[: len(_INCLUDE)].lower() == _INCLUDE:
-                included = self._find(token, path)
-                yield from self.read(included, read_text(included, MAX_SPEC_BYTES))
+                yield from self.read(*self._include(token, path))
             else:
                 yield token
         self._open.pop()
 
-    def _find(self, token: Token, including: Path) -> Path:
+    def _include(self, token: Token, including: Path) -> tuple[Path, str]:
         name = token.text[len(_INCLUDE) :]
         self._includes += 1
         if self._includes > MAX_INCLUDES:
             raise Error(f"there are more than {MAX_INCLUDES:,} includes", token.at, "build the file in parts")
         if len(self._open) > MAX_INCLUDE_DEPTH:
             raise Error(f"includes nest more than {MAX_INCLUDE_DEPTH} deep", token.at, "include the files side by side")
-        candidates = (folder / name.replace("\\", "/") for folder in (including.parent, *self._folders, Path()))
-        found = next(filter(os.path.isfile, candidates), None)
-        if found is None:
-            raise Error(f"cannot find the batch file {name!r}", token.at, f"put it beside {including.name}")
-        if found.resolve() in self._open:
+        if (including, name) not in self._found:
+            candidates = (folder / name.replace("\\", "/") for folder in (including.parent, *self._folders, Path()))
+            if not (path := next(filter(os.path.isfile, candidates), None)):
+                raise Error(f"cannot find the batch file {name!r}", token.at, f"put it beside {including.name}")
+            self._found[including, name] = path, read_text(path, MAX_SPEC_BYTES)
+        found = self._found[including, name]
+        if self._resolve(found[0]) in self._open:
             raise Error(f"{name} includes itself", token.at, "remove the --batch that closes the cycle")
         return found

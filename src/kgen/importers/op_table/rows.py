@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.errors import Error, Location
-from kgen.reading import check_problem_count
+from kgen.reading import MAX_PROBLEMS, check_problem_count
 
 TENSOR = re.compile(r"tensor\s{0,4}<\s{0,4}(?:\[([^\[\]<>]*)\]|([0-9?][^\[\]<>]*))\s{0,4}>", re.IGNORECASE)
 HEADER = re.compile(r"input[ _](variations|shapes)", re.IGNORECASE)
@@ -37,13 +37,11 @@ class Row:
         return [*filter(None, [self.title]), *(op for op in named if not op.startswith("aten."))] or named
 
 
-def rows(text: str, file: str) -> list[Row]:
-    check_problem_count(text.count("\n") // 100, Location(file))  # no form takes 100 lines for a row
-    found = []
-    for row in (_objects if re.match(r"\s*\[\s*\{", text) else _lines)(text, file):
-        found.append(row)
-        check_problem_count(len(found), row.at)
-    return found
+def rows(text: str, file: str) -> Iterator[Row]:
+    lines_with_tensors = itertools.islice(re.finditer(r"(?i)tensor<.*", text), MAX_PROBLEMS + 1)
+    # No form takes 100 lines for a row, so more lines than that are too many as well.
+    check_problem_count(max(sum(1 for _ in lines_with_tensors), text.count("\n") // 100), Location(file))
+    return (_objects if re.match(r"\s*\[\s*\{", text) else _lines)(text, file)
 
 
 def _lines(text: str, file: str) -> Iterator[Row]:
