@@ -30,7 +30,18 @@ SAMPLES = {
     "table": [test_op_table.PASTED, test_op_table.TTNN, test_op_table.ATEN + test_op_table.SWAP, test_op_table.JSON],
     "log": [test_onednn_log.line(attributes="attr-scales:wei:3:f16:16x1 attr-post-ops:eltwise_clip:0:6+sum") * 2],
 }
-ODD = [*"()[]{}<>:;,.=+-*/|\\#&!?'\"\n\t 0é²٣\u2028\x0c", "-1", "1e99", "9" * 30, "nan", "inf", "0.5", "over", "to", "x"]
+ODD = [
+    *"()[]{}<>:;,.=+-*/|\\#&!?'\"\n\t 0é²٣\u2028\x0c",
+    "-1",
+    "1e99",
+    "9" * 30,
+    "nan",
+    "inf",
+    "0.5",
+    "over",
+    "to",
+    "x",
+]
 
 
 def damaged(text, chance):

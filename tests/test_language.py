@@ -38,7 +38,11 @@ MK = "a: f32[m, k]; size m=2, k=3; out y: "
             {"t": T},
             (T * T).sum(2).max(0),
         ),
-        ("t: f32[(a, b), 1, c]; size a=2, b=3, c=4; out y: f32[b, (c, a)] = t", {"t": T.reshape(6, 1, 4)}, T.transpose(1, 2, 0).reshape(3, 8)),
+        (
+            "t: f32[(a, b), 1, c]; size a=2, b=3, c=4; out y: f32[b, (c, a)] = t",
+            {"t": T.reshape(6, 1, 4)},
+            T.transpose(1, 2, 0).reshape(3, 8),
+        ),
         (f"{MK}f32[m] = sum(a over k) - mean(a over m, k)", {"a": A}, A.sum(1) - A.mean()),
         (f"{MK}f32[m] = var(a over k) + norm2(a over k)", {"a": A}, A.var(1) + np.linalg.norm(A, axis=1)),
         (f"{MK}f32[k] = amax(a over m) * min(a over m)", {"a": A}, abs(A).max(0) * A.min(0)),

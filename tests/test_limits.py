@@ -16,7 +16,9 @@ CASES = {
     "statement": ("a.kgen", lambda: f"kernel k {{ {COPY}{'-' * 10**6}x }}", "more than 20,000"),
     "lets": (
         "a.kgen",
-        lambda: f"kernel k {{ {COPY}v999; let v0 = x\n" + "".join(f"let v{i + 1} = v{i} * v{i}\n" for i in range(999)) + "}",
+        lambda: (
+            f"kernel k {{ {COPY}v999; let v0 = x\n" + "".join(f"let v{i + 1} = v{i} * v{i}\n" for i in range(999)) + "}"
+        ),
         "more than 150 operations",
     ),
     "families": (
@@ -32,7 +34,11 @@ CASES = {
     "sizes": ("a.kgen", lambda: f"kernel k {{ {COPY}x\n" + "size n=1\n" * 100_001 + "}", "more than 100,000 problems"),
     "yaml nesting": ("a.yaml", lambda: "kernels: " + "[" * 100, "nests more than 64"),
     "yaml aliases": ("a.yaml", lambda: "k0: &a0 x\n" + ALIASES, "more than 200,000 values"),
-    "lists": ("batch", lambda: f"--dt={TYPES} --bia-dt={TYPES} --stag={',' * 50} 1x1:1x1", "more than 100,000 problems"),
+    "lists": (
+        "batch",
+        lambda: f"--dt={TYPES} --bia-dt={TYPES} --stag={',' * 50} 1x1:1x1",
+        "more than 100,000 problems",
+    ),
     "descriptors": ("batch", lambda: "1x1:1x1\n" * 100_001, "more than 100,000 problems"),
     "rank": ("batch", lambda: f"{'1x' * 12}1:{'1x' * 12}1", "rank is more than 12"),
     "post-ops": ("batch", lambda: f"--attr-post-ops={'relu+' * 32}relu 1x1:1x1", "more than 32 post-ops"),

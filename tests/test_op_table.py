@@ -28,8 +28,8 @@ This table is a trace for ttnn.permute op.
 
 | Name | Input Shapes | Input Layouts | Attributes | Output Shapes | Output Layouts | PCC |
 |------|--------------|---------------|------------|---------------|----------------|-----|
-| ttnn.permute | tensor<[2,3,4,bf16]> | (d0, d1) | permutation: array<i64: 2, 0, 1> | tensor<[4,2,3,bf16]> | (d0) | nan |
-| ttnn.transpose | tensor<[5,6,bf16]> | 'tile<32x32, bf16>' | dim0: 1 : si32 <br> dim1: 0 : si32 | tensor<6x5xbf16> | | |
+| ttnn.permute | tensor<[2,3,4,bf16]> | (d0) | permutation: array<i64: 2, 0, 1> | tensor<[4,2,3,bf16]> | (d0) | nan |
+| ttnn.transpose | tensor<[5,6,bf16]> | 'tile<32x32, bf16>' | dim0: 1 : si32 <br> dim1: 0 : si32 | tensor<6x5xbf16> |||
 """
 ATEN = """### aten.permute.default
 |    | ATen Input Variations                                     | Status | Isolated | PCC | Host |

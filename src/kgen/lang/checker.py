@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kgen.errors import Error, raise_all, suggest
+from kgen.lang.builder import CONSTANTS
 from kgen.lang.expressions import GraphBuilder, check_depth
 from kgen.lang.family import expand
-from kgen.lang.parser import CONSTANTS
 from kgen.model import syntax
 from kgen.model.graph import Node, Product, walk
 from kgen.model.problem import GEOMETRY, scalar_value
@@ -78,7 +78,11 @@ def _dtype(declaration: syntax.Operand | syntax.Output) -> DType:
 
 def suggest_dtype(word: str) -> str:
     """Other tools' names for a type are not near enough to kgen's to be taken for typos."""
-    foreign = {dtype.numpy: dtype.name for dtype in DTYPES.values()} | {"half": "f16", "float": "f32", "double": "f64"}
+    foreign = {dtype.numpy: dtype.name for dtype in DTYPES.values() if dtype.bits >= 8} | {
+        "half": "f16",
+        "float": "f32",
+        "double": "f64",
+    }
     foreign |= {f"i{name[1:]}": name for name in DTYPES if name.startswith("s")}
     return suggest(foreign.get(word.lower(), word), DTYPES)
 

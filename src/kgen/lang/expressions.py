@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from kgen.errors import Error, Location, suggest
-from kgen.lang.parser import CONSTANTS
+from kgen.lang.builder import CONSTANTS
 from kgen.lang.products import CONVOLUTIONS, Dims, convolution_dims, matmul_dims
 from kgen.model import syntax
 from kgen.model.graph import Apply, Cast, Const, Load, Node, Param, Product, Reduce

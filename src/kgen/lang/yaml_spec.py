@@ -80,10 +80,8 @@ def _name(node: Node) -> str:
 def _value(node: Node) -> syntax.Value:
     if node.kind == "a list":
         return tuple(map(_value, node.one_or_more()))
-    # YAML writes these two with a dot.
-    value: syntax.Value = _parse(
-        replace(node, text=re.sub(r"(?i)\.(inf|nan)$", lambda m: m[1].lower(), node.text)), "value"
-    )
+    text = re.sub(r"(?i)\.(inf|nan)$", lambda match: match[1].lower(), node.text)  # YAML writes these with a dot
+    value: syntax.Value = _parse(node._replace(text=text), "value")
     return value
 
 
@@ -114,6 +112,6 @@ def _schedule(node: Node) -> syntax.Schedule:
 
 
 def _family(key: Node, values: Node) -> syntax.Family:
-    variables = _parse(replace(key, text=f"({key.text.strip('()')})"), "variables")
+    variables = _parse(key._replace(text=f"({key.text.strip('()')})"), "variables")
     rows = (tuple(x for item in row.one_or_more() for x in _parse(item, "row")) for row in values.one_or_more())
     return syntax.Family(variables, tuple(rows), at=key.at)

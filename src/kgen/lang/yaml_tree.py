@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -15,8 +14,7 @@ MAX_VALUES = 200_000  # with each alias counted as all that it stands for
 _MERGE = "<<"
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(NamedTuple):
     """Text, a list or a mapping; a mapping's keys and values alternate."""
 
     kind: str

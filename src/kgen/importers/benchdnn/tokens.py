@@ -12,7 +12,7 @@ from kgen.reading import MAX_SPEC_BYTES, read_text
 
 MAX_INCLUDE_DEPTH = 32
 MAX_INCLUDES = 10_000
-MAX_TOKENS = 500_000
+MAX_TOKENS = 300_000
 _WORD = re.compile(r"\S+")
 _INCLUDE = "--batch="
 
