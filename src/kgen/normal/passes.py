@@ -63,7 +63,8 @@ def _space_of(node: Reduce) -> _Space:
 class _Builder:
     def __init__(self, program: Program, sizes: Values) -> None:
         self._program, self._sizes = program, sizes
-        named = (dim for part in (*program.outputs, *program.nodes) for dim in part.dims)
+        named = [dim for tensor in program.outputs for dim in tensor.dims]
+        named += [dim for node in program.nodes for dim in node.dims]
         self._dimensions = Dimensions(named, sizes)
         self._leaves: dict[Node, Access] = {
             node: self._dimensions.access(program.tensors[node.tensor], node.dims)

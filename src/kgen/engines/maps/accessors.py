@@ -176,7 +176,7 @@ class Accessors:
             whole_if = whole and (whole_if or f"{start}{index} + {run.width} <= {self.extent(index)}")
             element_if = f"{start}{index} < {self.extent(index)}"
         if whole is None or whole_if:
-            element = text(1, "single(y[i])")
+            element = text(1, "single(element_of(y, i))")
         function = f"{'store' if store else 'find' if counts else 'load'}_{name}"
         dtype = S32 if counts else access.dtype
         self.functions[function] = Accessor(

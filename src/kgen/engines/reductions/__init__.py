@@ -11,13 +11,13 @@ from kgen.engines.reductions import kernel
 from kgen.engines.reductions.geometry import Geometry, sweeps_of
 from kgen.engines.reductions.schedules import Menu
 from kgen.engines.reductions.split import split
-from kgen.engines.schedule import YES_NO, Engine, Rejection, Request, Shape
+from kgen.engines.schedule import YES_NO, Engine, KnobKind, Rejection, Request, Shape
 from kgen.model.graph import Reduce
 from kgen.model.program import Program
 from kgen.normal.nest import Nest
 from kgen.normal.passes import Passes, passes_of
 
-_KNOBS = {
+_KNOBS: dict[str, KnobKind] = {
     **dict.fromkeys(("threads", "lanes", "width", "unroll", "cluster", "split"), 1),
     "keep": YES_NO,
     "atomic": YES_NO,

@@ -45,7 +45,9 @@ def split(nest: Nest, count: int, atomic: bool, values: Values) -> Split:
         loads = tuple(load for _, load in pairs)
         whole = {"value": loads[0]} if atomic else graph.members(replace(fold, args=loads, merges=True))
         merged |= {(fold, name): member for name, member in whole.items()}
-    results = {x: merged[key] for x in nest.nodes if isinstance(x, Member) and (key := (x.args[0], x.name)) in merged}
+    results: dict[Node, Node] = {
+        x: merged[key] for x in nest.nodes if isinstance(x, Member) and (key := (x.args[0], x.name)) in merged
+    }
     first_sweep = Nest(nest.kept, nest.reduced, _used(nest.loads, partials), tuple(partials))
 
     before, after = [], []
