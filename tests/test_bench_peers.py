@@ -31,7 +31,7 @@ CASES = [
     ("bmm", f"a: f32[i, k, m]; b: f32[k, n]; out y: f32[m, i, n] = matmul(a, b); {GEMM}, i=3"),
     ("mm, f16 stands in for s8", f"a: s8[m, k]; b: s8[k, n]; out y: f16[m, n] = matmul(a, b); {GEMM}"),
     (
-        "mm, bf16 stands in for u8, bf16 stands in for s8",
+        "addmm, bf16 stands in for u8, bf16 stands in for s8",
         f"a: u8[m, k]; b: s8[k, n]; z: f32[]; out y: s8[m, n] = matmul(a, b) * z + z; {GEMM}",
     ),
     ("mm", f"a: f16[m, k]; b: f16[k, n]; out y: f32[m, n] = matmul(a, b); {GEMM}"),

@@ -215,8 +215,6 @@ def test_a_kernel_can_be_copied_with_the_model_that_holds_it():
 
 
 def test_a_schedule_that_cannot_run_gives_way_with_a_warning():
-    spec = (
-        "kernel k {\na: f32[m, k]\nb: f32[n, k]\nout c: f32[m, n] = matmul(a, b)\nschedule engine=wgmma, tile=1x1x1\n}"
-    )
+    spec = SPEC.replace("engine=fma, split=4", "engine=wgmma, tile=1x1x1")
     with pytest.warns(UserWarning, match="is refused"):
-        np.testing.assert_array_equal(kgen.loads(spec)["k"](whole(2, 3), whole(4, 3)), whole(2, 3) @ whole(4, 3).T)
+        np.testing.assert_array_equal(kgen.loads(spec)["split"](whole(2, 3), whole(4, 3)), whole(2, 3) @ whole(4, 3).T)

@@ -66,6 +66,8 @@ class Eager:
     def _number(self, node: Node) -> float | None:
         if isinstance(node, Const | Param):
             return node.value if isinstance(node, Const) else self._scalars[node.name]
+        if isinstance(node, Load):
+            return self._scalars.get(node.tensor)
         if isinstance(node, Apply) and (chosen := self.simplified(node)) is not node:
             return self.number(chosen)
         if node.dims or not isinstance(node, Apply | Cast) or any(self.number(arg) is None for arg in node.args):

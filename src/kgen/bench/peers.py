@@ -62,6 +62,8 @@ def peers_of(program: Program, sizes: Values, scalars: Scalars, sample: Tensors,
     """`sample` is one set of operands, on which each peer is run once."""
     outputs = [(node, tensor.dims) for node, tensor in zip(program.results, program.outputs, strict=True)]
     bare = [(node, _layout(program, node)) for node in program.products]
+    # A lone number is better had on the host, where it can become a GEMM's alpha.
+    scalars = {**scalars, **{tensor.name: sample[tensor.name].item() for tensor in program.inputs if not tensor.axes}}
     notes = [f"{dtype} stands in for {program.tensors[name].dtype}" for name, dtype in stand_ins(program).items()]
 
     def peer(role: Role, rules: Sequence[Rule], blas: str | None = None) -> Peer:

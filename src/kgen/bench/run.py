@@ -1,6 +1,7 @@
 """`kgen bench`: a build whose measurement is a race."""
 
 import functools
+import os
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,7 @@ def _work(problem: Problem) -> Hashable:
 
 
 def _measure(compiled: bool, check: Check) -> Fields:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or it warns that choosing a BLAS library is experimental
     from kgen.bench.measure import race_peers  # only the worker pays for importing PyTorch
 
     return race_peers(check, compiled)
