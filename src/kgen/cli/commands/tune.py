@@ -24,10 +24,9 @@ def command(
     timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
 ) -> None:
     """Time the most promising schedules on the GPU, and keep the fastest in a tuning table."""
-    import os
-
     from kgen.build import runs
     from kgen.cli import tuning
+    from kgen.cli.settings import core_count
     from kgen.engines.tuning import nearest_table, table_path
     from kgen.errors import Error
     from kgen.runtime.gpu import Gpu
@@ -39,6 +38,6 @@ def command(
     if target and target_named(target) != gpu.target:
         raise Error(f"the {gpu.name} is {gpu.target.name}", hint=f"tune for {target} on such a card")
     table = table_path(out, gpu.target) if out else nearest_table(paths[0], gpu.target)
-    settings = search.Search(gpu.target, gpu.name, table, candidates, budget, jobs or os.cpu_count() or 1, timeout)
+    settings = search.Search(gpu.target, gpu.name, table, candidates, budget, jobs or core_count(), timeout)
     subjects = search.pending(library.problems, settings, again)
     tuning.show(search.tune(subjects, settings), len(subjects), settings, json_file)
