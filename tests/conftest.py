@@ -12,6 +12,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:12", metavar="FIRST:END", help="of the random kernels")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu.is_present():
         pytest.skip("no GPU")

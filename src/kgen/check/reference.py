@@ -121,9 +121,12 @@ def _apply(xp: Any, node: Apply, args: list[Value]) -> Value:
         moved = [x + shift if i == index else x for i, x in enumerate(exacts)]
         return xp.asarray(function.reference(xp, *moved), dtype=xp.float64)
 
-    exact = at(-1, None)
-    if not dtype.is_float:
-        exact = round_to(xp, exact, dtype, wraps=True)
+    if dtype.is_float:
+        exact = at(-1, None)
+    else:
+        # A product of two s32 may need more bits than float64 has, and it is the low ones that are kept.
+        whole = function.reference(xp, *(x.astype(dtype.work.numpy) for x in exacts))
+        exact = xp.asarray(whole).astype(xp.float64)
     slacks = []
     for index, arg in enumerate(args):
         slack = arg.slack

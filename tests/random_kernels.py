@@ -1,0 +1,168 @@
+"""Draws small kernels as spec text: types, layouts, sizes and post-ops."""
+
+import math
+
+FLOATS = ["f32", "f16", "bf16"] * 3 + ["f64", "f8e4m3", "f8e5m2"]
+TYPES = [*FLOATS, "s8", "u8", "s8", "s32"]
+EXTENTS = [1, 1, 2, 3, 4, 5, 7, 8, 8, 16, 16, 17, 24, 31, 32, 33, 40, 48, 64, 64, 65, 72, 96, 127, 128, 136, 200, 520]
+UNARY = ["relu", "abs", "tanh", "gelu_tanh", "logistic", "silu", "leaky_relu", "hardswish", "elu", "neg", "f16", "bf16"]
+REDUCTIONS = ["sum", "sum", "mean", "var", "norm2", "min", "max", "amax", "argmax", "argmin", "nanmax"]
+
+
+class Spec:
+    def __init__(self, random, dims, limit):
+        """The extents of the dimensions multiply to `limit` or less."""
+        self.random, self.lines, self.settings = random, [], {}
+        self.sizes = {dim: random.choice(EXTENTS) for dim in dims}
+        if random.random() < 0.3:
+            self.sizes = {dim: -(-extent // 8) * 8 for dim, extent in self.sizes.items()}
+        while math.prod(self.sizes.values()) > limit:
+            dim = random.choice(dims)
+            self.sizes[dim] = random.choice([extent for extent in EXTENTS if extent <= self.sizes[dim]])
+
+    def some(self, items, chance=0.5):
+        return [item for item in items if self.random.random() < chance]
+
+    def layout(self, name, dims, shuffled):
+        random = self.random
+        axes = random.sample(dims, len(dims)) if shuffled else list(dims)
+        if axes and all(dim in self.sizes for dim in axes) and random.random() < 0.2:
+            at = random.randrange(len(axes))
+            dense = math.prod(self.sizes[dim] for dim in axes[at + 1 :])
+            self.settings[f"ld_{name}"] = dense + random.choice([0, 1, 3, 8, -dense % 16])
+            self.settings[f"ld_{name}"] = max(1, self.settings[f"ld_{name}"])
+            axes[at] += f" stride ld_{name}"
+        elif len(axes) > 2 and random.random() < 0.1:
+            axes[:2] = [f"({axes[0]}, {axes[1]})"]
+        if random.random() < 0.05:
+            axes.insert(random.randrange(len(axes) + 1), "1")
+        return f"[{', '.join(axes)}]"
+
+    def input(self, dtype, dims, shuffled=True):
+        name = f"t{len(self.lines)}"
+        self.lines.append(f"{name}: {dtype}{self.layout(name, dims, shuffled)}")
+        return name
+
+    def output(self, dtype, dims, value, shuffled=True):
+        name = f"y{len(self.lines)}"
+        if self.random.random() < 0.1:
+            value = f"{value} + {self.scalar()} * old({name})"
+        self.lines.append(f"out {name}: {dtype}{self.layout(name, dims, shuffled)} = {value}")
+
+    def scalar(self):
+        name = f"s{len(self.lines)}"
+        self.lines.append(f"{name}: f32 = {self.random.choice([0, 0.25, 1, -1.5])}")
+        return name
+
+    def post_ops(self, value, dims, most=3):
+        random = self.random
+        for _ in range(random.randint(0, most)):
+            if random.random() < 0.4:
+                value = f"{random.choice(UNARY)}({value})"
+                continue
+            other = self.scalar() if random.random() < 0.2 else self.input(random.choice(TYPES), self.some(dims))
+            form = random.choice(["({} + {})", "({} + {})", "({} * {})", "({} - {})", "max({}, {})"])
+            value = form.format(value, other)
+        return value
+
+    def text(self):
+        settings = ", ".join(f"{name}={value}" for name, value in (self.sizes | self.settings).items())
+        return "\n  ".join(["kernel drawn {", *self.lines, f"size {settings}"]) + "\n}"
+
+
+def _operand_types(spec):
+    first = spec.random.choice(TYPES)
+    if first == "f32" and spec.random.random() < 0.4:
+        spec.lines.append(f"math {spec.random.choice(['tf32', 'fma'])}")
+    return first, first if spec.random.random() < 0.8 else spec.random.choice([*TYPES, "s4", "u4"])
+
+
+def _finish(spec, value, dims, shuffled=True):
+    spec.lines.append(f"let v = {value}")
+    for _ in range(spec.random.choice([1, 1, 1, 2])):
+        spec.output(spec.random.choice(TYPES), dims, spec.post_ops("v", dims), shuffled)
+    return spec.text()
+
+
+def _product(spec, batch, rows, columns, summed):
+    random, operands = spec.random, []
+    for dtype, own in zip(_operand_types(spec), (rows, columns), strict=True):
+        shuffled = random.random() < 0.3
+        dims = [*batch, *own, *summed] if random.random() < 0.5 else [*batch, *summed, *own]
+        name = spec.input(dtype, dims, shuffled)
+        if random.random() < 0.12:
+            name = f"{random.choice(['f16', 'bf16', 'f32'])}({name} * {spec.input('f32', spec.some(dims))})"
+        operands.append(name)
+    return f"matmul({', '.join(operands)} over {', '.join(summed)})"
+
+
+def matmul(random):
+    batch, rows, columns, summed = (
+        [f"{letter}{i}" for i in range(random.choice(counts))]
+        for letter, counts in zip("bmnk", ([0, 0, 1, 2], [1, 1, 1, 2, 0], [1, 1, 1, 2, 0], [1, 1, 1, 2]), strict=True)
+    )
+    spec = Spec(random, batch + rows + columns + summed, 1 << 20)
+    return _finish(spec, _product(spec, batch, rows, columns, summed), batch + rows + columns, random.random() < 0.3)
+
+
+def convolution(random):
+    rank = random.choice([1, 2, 2, 2, 3])
+    image, taps, convolved = list("dhw"[-rank:]), list("trs"[-rank:]), list("opq"[-rank:])
+    groups = ["g"] if random.random() < 0.4 else []
+    spec = Spec(random, ["n", *groups, "c", "k"], 1 << 11)
+    if groups and random.random() < 0.4:
+        spec.sizes |= {"g": random.choice([8, 16, 24]), "c": 1, "k": random.choice([1, 1, 2])}
+    spec.sizes["n"] = min(spec.sizes["n"], 3)
+    geometry = {"stride": [], "dilation": [], "pad": []}
+    for pixels, tap in zip(image, taps, strict=True):
+        spec.sizes[tap], dilation = random.choice([1, 2, 3, 3, 5][: 7 - rank]), random.choice([1, 1, 1, 2, 3])
+        pad = (random.randrange(3), random.randrange(3))
+        reach = (spec.sizes[tap] - 1) * dilation + 1
+        spec.sizes[pixels] = max(1, reach - sum(pad)) + random.randrange((60, 12, 5)[rank - 1])
+        for name, value in zip(geometry, (random.choice([1, 1, 2, 3]), dilation, pad), strict=True):
+            geometry[name].append(value)
+    spec.settings |= {name: values[0] if rank == 1 else tuple(values) for name, values in geometry.items()}
+    last = random.random() < 0.7
+    x, f, y = (
+        [first, *space, *shared, channels] if last else [first, *shared, channels, *space]
+        for first, space, shared, channels in (
+            ("n", image, groups, "c"),
+            ("k", taps, [], "c"),
+            ("n", convolved, groups, "k"),
+        )
+    )
+    f = groups + f
+    name, *operands, result, names = random.choice(
+        [("conv", x, f, y, convolved), ("conv_bwd_data", y, f, x, image), ("conv_bwd_weight", x, y, f, taps)]
+    )
+    a, b = (spec.input(dtype, dims, False) for dtype, dims in zip(_operand_types(spec), operands, strict=True))
+    return _finish(spec, f"{name}({a}, {b} to {', '.join(names)})", result, False)
+
+
+def elementwise(random):
+    dims = list("abcde"[: random.randint(1, 5)])
+    spec, dtype = Spec(random, dims, 1 << 16), random.choice([*TYPES, "s64", "bool"])
+    if random.random() < 0.5:
+        spec.output(dtype, dims, spec.input(dtype, dims))
+        return spec.text()
+    return _finish(spec, spec.input(dtype, dims), dims)
+
+
+def reduction(random):
+    dims = list("abcd"[: random.randint(1, 4)])
+    spec = Spec(random, dims, 1 << 16)
+    over = random.sample(dims, random.randint(1, min(2, len(dims))))
+    kept, axes = [dim for dim in dims if dim not in over], ", ".join(over)
+    spec.lines.append(f"let x = {spec.post_ops(spec.input(random.choice(TYPES), dims), dims, 1)}")
+    if random.random() < 0.4:
+        forms = ["softmax(x over {0})", "log_softmax(x over {0})", "x * rsqrt(mean(x * x over {0}) + 0.001)"]
+        forms += ["(x - mean(x over {0})) * rsqrt(var(x over {0}) + 0.001)"]
+        return _finish(spec, random.choice(forms).format(axes), dims, random.random() < 0.3)
+    name = random.choice(REDUCTIONS)
+    if name.startswith("arg"):
+        spec.output("s32", kept, f"{name}(x over {axes})")
+        return spec.text()
+    return _finish(spec, f"{name}(x over {axes})", kept)
+
+
+KINDS = {draw.__name__: draw for draw in (matmul, convolution, elementwise, reduction)}

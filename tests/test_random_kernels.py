@@ -1,0 +1,55 @@
+"""Random kernels on random schedules and targets. `--seeds 1000:1500` hunts further afield."""
+
+import random
+
+import pytest
+from random_kernels import KINDS
+
+from kgen.check.edges import edge_sizes
+from kgen.check.validate import validate
+from kgen.engines.select import survey
+from kgen.sources import load_text
+from kgen.tables.targets import TARGETS
+from kgen.toolchain.binary import compile_instance
+
+_TARGETS = ["sm_90a"] * 6 + ["sm_80", "sm_89", "gfx942", "gfx1100", "gfx1201"]
+
+
+def pytest_generate_tests(metafunc):
+    first, end = map(int, metafunc.config.getoption("seeds").split(":"))
+    metafunc.parametrize("seed", range(first, end))
+
+
+def draw_choice(draw, problem, target, offsets):
+    """Any engine that takes the problem, even one that would not offer itself, and any of its schedules."""
+    program = problem.program
+    addresses = {name: offsets.get(name, 0) * tensor.dtype.bytes for name, tensor in program.tensors.items()}
+    found = survey(program, problem.sizes, target, {}, addresses)
+    assert found.candidates, "every valid problem has an instance"
+    engine = draw.choice(sorted({name for name, _ in (*found.candidates, *found.rejections)}))
+    pins = {"engine": engine}
+    for wanted in (
+        pins | draw.choice([{"split": 3}, {"cluster": 2}, {"stages": 2}, {"pingpong": "yes"}, {}, {}]),
+        pins,
+    ):
+        if (pinned := survey(program, problem.sizes, target, wanted, addresses)).candidates:
+            return pinned.lower(*draw.choice(pinned.candidates))
+    return found.lower(*draw.choice(found.candidates))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_random_kernel_is_right(device, kind, seed):
+    draw = random.Random(f"{kind} {seed}")
+    text, target = KINDS[kind](draw), TARGETS[draw.choice(_TARGETS)]
+    if device.kind == "gpu" and not device.can_run(target):
+        target = device.target
+    (problem,) = load_text(text).problems
+    offsets = {name: 1 for name in problem.program.tensors if draw.random() < 0.08}
+    print(text, target.name, offsets)
+    choice = draw_choice(draw, problem, target, offsets)
+    print(choice.schedule)
+    if target.dialect == "cuda":
+        compile_instance(choice.instance)
+    for sizes in (problem.sizes, *edge_sizes(problem.program, choice.plan, problem.sizes)):
+        print(sizes)
+        validate(device, problem.program, choice, sizes, problem.scalars, offsets)
