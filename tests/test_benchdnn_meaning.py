@@ -199,13 +199,17 @@ GROUPED = "--attr-scales=wei:per_ocic:f16:32x1"
     [
         ("--dt=f32", "matmul(src, wei)", set()),
         ("--dt=f32 --attr-fpmath=bf16", "matmul(src, wei)", {"tf32"}),
+        ("--dt=u8:s8:s8 --attr-zero-points=src:common:3", "matmul(f16(src - src_zp), wei)", set()),
+        ("--dt=u8:s8:s8 --attr-zero-points=src:common:3000", "matmul(src - src_zp, wei)", set()),
+        ("--dt=u8:s8:s32 --attr-zero-points=src:common:3", "matmul(src - src_zp, wei)", set()),
+        ("--dt=u8:u4:s32 --attr-zero-points=wei:per_oc:s4", "matmul(src, s8(wei - wei_zp))", set()),
         ("--dt=f16 --attr-fpmath=tf32", "matmul(src, wei)", set()),
         (f"--dt=f16:s4:f16 {GROUPED} --attr-fpmath=f16:true", "matmul(src, f16(wei * wei_scale))", set()),
         (f"--dt=f16:s4:f16 {GROUPED} --attr-fpmath=f16", "matmul(src, wei * wei_scale)", set()),
         (f"--dt=f16:s4:f16 {GROUPED} --attr-fpmath=strict:true", "matmul(src, wei * wei_scale)", set()),
     ],
 )
-def test_only_fpmath_permits_rounding(one, options, product, modes):
+def test_what_a_product_multiplies(one, options, product, modes):
     program = one(f"{options} 2x64:64x4").program
     assert f"= {product}\n" in print_kernels([program.kernel])
     assert program.math == modes

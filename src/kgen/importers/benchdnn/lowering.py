@@ -10,9 +10,10 @@ from kgen.importers.benchdnn.case import Case, Eltwise, Quantity
 from kgen.importers.benchdnn.draft import Draft, call
 from kgen.importers.benchdnn.layouts import Frame, axis_order, frames, masked, table_axes
 from kgen.model.syntax import Expr, Kernel, Name, Number, Output, Setting
-from kgen.tables.dtypes import BF16, DTYPES, F16, F32, DType, promote
+from kgen.tables.dtypes import BF16, DTYPES, F16, F32, S8, DType, promote
 
 _TENSORS = ("src", "wei", "dst")
+_SMALL_ZERO_POINT = 2048 - 255  # f16 holds every whole number up to 2048
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,23 @@ def _factor(draft: Draft, case: Case, tensor: str, frame: Frame) -> _Factor:
     dtype = stored = DTYPES[case.dtypes[_TENSORS.index(tensor)]]
     if zero_point := _of(case.zero_points, tensor):
         value, dtype = call("-", value, _declare(draft, f"{tensor}_zp", zero_point, frame)), dtype.work
-    if not (scale := _of(case.scales, tensor)):
-        return _Factor(value, stored, dtype, None)
-    factor = _declare(draft, f"{tensor}_scale", scale, frame)
-    if table_axes(scale, frame)[-1 if tensor == "src" else -2].dims:
+    scale = _of(case.scales, tensor)
+    factor = _declare(draft, f"{tensor}_scale", scale, frame) if scale else None
+    if scale and factor and table_axes(scale, frame)[-1 if tensor == "src" else -2].dims:
         return _Factor(call("*", value, factor), stored, promote(dtype, F32), None)
+    if zero_point and (narrow := _difference_type(case, stored, zero_point)):
+        value, dtype = call(narrow.name, value), narrow
     return _Factor(value, stored, dtype, factor)
+
+
+def _difference_type(case: Case, stored: DType, zero_point: Quantity) -> DType | None:
+    """A type that holds an integer less its zero point, and that tensor cores multiply, as they do not s32."""
+    if stored.is_packed and DTYPES[zero_point.dtype].is_packed:
+        return S8
+    # Products of f16 are summed in f32, as in benchdnn's reference. Only an s32 result could show every bit of s32.
+    may_sum_in_f32 = case.dtypes[2] != "s32" and case.accumulation != "s32"
+    are_bytes = all(name in ("s8", "u8", "s4", "u4") for name in case.dtypes[:2])
+    return F16 if are_bytes and may_sum_in_f32 and abs(zero_point.value or 0) <= _SMALL_ZERO_POINT else None
 
 
 def _product(case: Case, factors: list[_Factor]) -> tuple[Expr, tuple[str, ...]]:
@@ -99,14 +111,14 @@ def _product(case: Case, factors: list[_Factor]) -> tuple[Expr, tuple[str, ...]]
     mode, to_integers = case.fpmath
     values = [factor.value for factor in factors]
     floats = [factor.stored for factor in factors if factor.stored.is_float]
-    if mode == "strict" or not floats or not (to_integers or len(floats) == 2):
+    dtypes = [factor.dtype for factor in factors]
+    if mode == "strict" or not promote(*dtypes).is_float or not (to_integers or len(floats) == 2):
         return call("matmul", *values), ()
     for half in (BF16, F16):
         if mode in (half.name, "any") and all(map(half.holds, floats)):
             rounded = (f.value if half.holds(f.dtype) else call(half.name, f.value) for f in factors)
             return call("matmul", *rounded), ()
     # Every mode allows a type that is wider than the one it names, and tf32 is wider than f16 and bf16.
-    dtypes = [factor.dtype for factor in factors]
     return call("matmul", *values), ("tf32",) if F32 in dtypes and promote(*dtypes) == F32 else ()
 
 
