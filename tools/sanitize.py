@@ -1,41 +1,59 @@
 """Runs compute-sanitizer's memcheck and racecheck over small instances of every template: `python tools/sanitize.py`.
 
-It needs a Hopper GPU and the CUDA toolkit. Spec files may be named in place of tools/templates.kgen.
+It needs a Hopper GPU and the CUDA toolkit. It fails too if tools/templates.kgen leaves a template out.
 """
 
 import subprocess
 import sys
 from pathlib import Path
 
-from kgen.build.runs import runs_of
 from kgen.check.validate import validate
-from kgen.errors import Unsupported
+from kgen.emit.templates import environment
+from kgen.engines.pins import pinned
+from kgen.engines.select import choose
+from kgen.model.problem import Problem
+from kgen.plan import Choice
 from kgen.runtime.gpu import Gpu
-from kgen.sources import load_text
+from kgen.sources import load_paths
+from kgen.tables.targets import TARGETS
 
 SAMPLES = Path(__file__).with_name("templates.kgen")
 # Without the option, memcheck reports the driver look-ups that CuPy makes as it starts.
 TOOLS = {"memcheck": ["--report-api-errors", "no"], "racecheck": []}
+NOT_FOR_NVIDIA = {"contraction/multiply_wave.j2"}
+_TARGET = TARGETS["sm_90a"]
 _INSIDE = "--inside"
 
 
-def run_instances(paths: list[str]) -> None:
+def samples() -> list[tuple[Problem, Choice]]:
+    return [
+        (problem, choose(problem.program, problem.sizes, _TARGET, pins, tuned=False))
+        for problem in load_paths([SAMPLES]).problems
+        for pins in pinned(problem.program.kernel, _TARGET)
+    ]
+
+
+def unused_templates() -> set[str]:
+    samples()
+    used = {template.name for template in (environment().cache or {}).values()}
+    kernels = {name for name in environment().list_templates(["j2"]) if not name.startswith("wrappers/")}
+    return kernels - used - NOT_FOR_NVIDIA
+
+
+def run_samples() -> None:
     gpu = Gpu()
-    for problem in (problem for path in paths for problem in load_text(Path(path).read_text()).problems):
-        for run in runs_of(problem, gpu.target, tuned=False):
-            if isinstance(run.choice, Unsupported):
-                raise run.choice
-            print(problem.name, run.choice.schedule, flush=True)
-            validate(gpu, problem.program, run.choice, problem.sizes, problem.scalars)
+    for problem, choice in samples():
+        print(problem.name, choice.schedule, flush=True)
+        validate(gpu, problem.program, choice, problem.sizes, problem.scalars)
 
 
-def sanitize(tool: str, paths: list[str]) -> int:
-    options = ["--tool", tool, *TOOLS[tool], "--error-exitcode", "1", "--kernel-name", "kns=kgen_"]
-    return subprocess.call(["compute-sanitizer", *options, sys.executable, __file__, _INSIDE, *paths])
+def main() -> bool:
+    if unused := unused_templates():
+        print(f"no kernel of {SAMPLES.name} uses {', '.join(sorted(unused))}", flush=True)
+    common = ["--error-exitcode", "1", "--kernel-name", "kns=kgen_", sys.executable, __file__, _INSIDE]
+    runs = [subprocess.Popen(["compute-sanitizer", "--tool", tool, *own, *common]) for tool, own in TOOLS.items()]
+    return any([*(run.wait() for run in runs), unused])
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == [_INSIDE]:
-        run_instances(sys.argv[2:])
-    else:
-        sys.exit(max(sanitize(tool, sys.argv[1:] or [str(SAMPLES)]) for tool in TOOLS))
+    sys.exit(run_samples() if _INSIDE in sys.argv else main())

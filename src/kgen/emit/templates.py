@@ -9,7 +9,7 @@ from kgen.resources import data_dir
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def environment() -> jinja2.Environment:
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(data_dir("templates")),
         undefined=jinja2.StrictUndefined,
@@ -21,4 +21,4 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, /, **context: Any) -> str:
-    return _environment().get_template(template).render(context)
+    return environment().get_template(template).render(context)
