@@ -3,7 +3,14 @@
 import pytest
 from support import check, choices
 
+from kgen.check.edges import edge_sizes
+from kgen.check.validate import validate
+from kgen.engines.select import choose
 from kgen.errors import Unsupported
+from kgen.runtime.gpu import Gpu
+from kgen.sources import load_text
+from kgen.tables.targets import DEFAULT_TARGET
+from kgen.toolchain.binary import compile_instance
 
 LETTERS = "abcdefghijkl"
 
@@ -98,3 +105,38 @@ def test_64_lanes(device):
 def test_a_schedule_that_cannot_be_obeyed_is_refused(schedule, reason):
     with pytest.raises(Unsupported, match=reason):
         choices(permute((40, 40), (1, 0), schedule=schedule))
+
+
+def test_more_batches_than_a_grid_has_rows(device):
+    check(device, permute((70001, 3, 5), (0, 2, 1)), edges=False)
+
+
+@pytest.mark.parametrize("engine", ["elementwise", "transpose"])
+@pytest.mark.parametrize("tensor", ["x", "y"])
+def test_a_tensor_may_start_anywhere(device, engine, tensor):
+    (problem,) = load_text(permute((32, 48), (1, 0))).problems
+    choice = choose(problem.program, problem.sizes, DEFAULT_TARGET, {"engine": engine}, {"x": 0, "y": 0, tensor: 2})
+    validate(device, problem.program, choice, problem.sizes, {}, {tensor: 1})
+
+
+HUGE_NAMES = ["transpose", "copy", "rows", "row sums", "column sums", "total"]
+HUGE = [permute((46341, 46343), order, "u8") for order in ((1, 0), (0, 1))]
+HUGE += [permute((70001, 1021, 32), (1, 0, 2), "u8")]
+HUGE += [
+    f"kernel k {{ x: s8[a, b]; out y: s32[{kept}] = sum(x over {over}); size a=46341, b=46343 }}"
+    for kept, over in (("a", "b"), ("b", "a"), ("", "a, b"))
+]
+
+
+@pytest.mark.parametrize("text", HUGE, ids=HUGE_NAMES)
+def test_instances_for_more_than_2_to_the_31_elements_at_their_edges(device, text):
+    ((problem, choice),) = choices(text)
+    assert compile_instance(choice.instance).spill_bytes == 0
+    for sizes in edge_sizes(problem.program, choice.plan, problem.sizes)[:4]:
+        validate(device, problem.program, choice, sizes, {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", HUGE, ids=HUGE_NAMES)
+def test_more_than_2_to_the_31_elements(text):
+    check(Gpu(), text, edges=False)
