@@ -78,7 +78,7 @@ def _point(problem: Row, x: float, y: float) -> Point:
 def _plot(words: tuple[str, str, str], points: list[Point], roofs: dict[str, tuple[float, float]]) -> Plot:
     """A roof is y = min(slope * x, peak)."""
     x = _Axis(*_powers([p.x for p in points] + [3 * peak / slope for slope, peak in roofs.values()]), 0, WIDTH)
-    y = _Axis(*_powers([p.y for p in points] + [1.5 * peak for _, peak in roofs.values()]), HEIGHT, 0)
+    y = _Axis(*_powers([p.y for p in points] + [1.2 * peak for _, peak in roofs.values()]), HEIGHT, 0)
     drawn = []
     for label, (slope, peak) in roofs.items():
         corners = (max(10.0**x.low, 10.0**y.low / slope), max(10.0**x.low, peak / slope), 10.0**x.high)
