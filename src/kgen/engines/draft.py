@@ -35,6 +35,7 @@ class Draft:
         self.target, self.values = target, values
         self._wide = wide
         self._temporaries: dict[str, Pointer] = {}
+        self._defined: dict[str, Int] = {}
         self.label = ""  # starts the instance's name
         self.tilings: list[Tiling] = []
         self._conditions: dict[Int, None] = {}
@@ -45,8 +46,7 @@ class Draft:
 
     def assume(self, conditions: Iterable[Int]) -> bool:
         """Whether all the conditions hold. If so, the plan accepts only problems for which they do."""
-        aligned = {misalignment(name).name: ZERO for name in self._temporaries}
-        conditions = [condition.substitute(aligned) if aligned else condition for condition in conditions]
+        conditions = list(map(self._spelled, conditions))
         if not all(condition(self.values) for condition in conditions):
             return False
         self._conditions |= dict.fromkeys(condition for condition in conditions if condition != ONE)
@@ -63,16 +63,26 @@ class Draft:
 
     def scratch(self, size_bytes: Int) -> Pointer:
         pointer = Pointer(WORKSPACE, self._workspace_bytes)
-        self._workspace_bytes += round_up(size_bytes, WORKSPACE_ALIGNMENT)
+        self._workspace_bytes += round_up(self._spelled(size_bytes), WORKSPACE_ALIGNMENT)
         return pointer
 
     def temporary(self, tensor: str, size_bytes: Int) -> None:
         """Keep a tensor that the caller does not know of in the workspace."""
         self._temporaries[tensor] = self.scratch(size_bytes)
-        self.values = {**self.values, misalignment(tensor).name: 0}
+        self.define(misalignment(tensor).name, ZERO)
+
+    def define(self, name: str, value: Int) -> None:
+        """Add a variable that the caller does not know of. The plan has the value in its place."""
+        self._defined[name] = value
+        self.values = {**self.values, name: value(self.values)}
+
+    def _spelled(self, value: Int) -> Int:
+        return value.substitute(self._defined) if self._defined else value
 
     def _placed(self, field: Field) -> Field:
         value = field.value
+        if isinstance(value, Int):
+            return replace(field, value=self._spelled(value))
         pointer = value.base if isinstance(value, TensorMap) else value
         if not isinstance(pointer, Pointer) or pointer.buffer not in self._temporaries:
             return field
@@ -99,7 +109,8 @@ class Draft:
         self.require([blocks.at_most(INDEX_LIMIT)])
         if any(launch.entry == f"kgen_{name}" for launch in self._launches):
             name = f"{name}_{len(self._launches)}"
-        launch = Launch(f"kgen_{name}", tuple(map(self._placed, params.fields)), blocks, threads, shared_bytes, cluster)
+        fields = tuple(map(self._placed, params.fields))
+        launch = Launch(f"kgen_{name}", fields, self._spelled(blocks), threads, shared_bytes, cluster)
         self._launches.append(launch)
         self._texts.append(render(template, name=name, launch=launch, target=self.target, **context))
 

@@ -39,6 +39,7 @@ class Epilogue:
     results: tuple[Node, ...]
     loads: Mapping[Node, Access]
     stores: tuple[Access, ...]
+    row_sums: tuple[tuple[Node, Access], ...] = ()  # terms to sum along n, each with its place; only wgmma takes them
 
     def mapped(self, change: Callable[[Access], Access]) -> Epilogue:
         loads = {node: change(access) for node, access in self.loads.items()}

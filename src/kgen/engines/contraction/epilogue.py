@@ -8,6 +8,7 @@ from kgen.emit.expression import vector_code
 from kgen.emit.params import Params
 from kgen.emit.vectors import load_text, run_conditions, store_text
 from kgen.engines.draft import Draft
+from kgen.model.graph import Node
 from kgen.normal.contraction import Contraction, Epilogue
 from kgen.normal.loops import Access, Group, innermost
 from kgen.tables.dtypes import DType
@@ -41,12 +42,21 @@ def final_destination(form: Contraction) -> Destination:
     return Destination(form.epilogue, {"part": (), "batch": form.batch, "m": form.m, "n": form.n})
 
 
+def _extras(epilogue: Epilogue) -> dict[Node, str]:
+    return {node: f"x{index}" for index, node in enumerate(epilogue.loads)}
+
+
+def leaves_of(epilogue: Epilogue) -> dict[Node, str]:
+    """The C++ of the vectors that an epilogue starts from."""
+    return {epilogue.product: "sum"} | {node: f"extras.{name}" for node, name in _extras(epilogue).items()}
+
+
 def finisher(draft: Draft, params: Params, destination: Destination, width: int, stores: bool = True) -> Finisher:
     epilogue, indices = destination.epilogue, Indices(params, destination.groups)
     along = innermost(destination.groups["n"])
     draft.require(run_conditions(epilogue.stores[0], destination.accesses, along, width))
     m, n = indices.extent("m"), indices.extent("n")
-    names = {node: f"x{index}" for index, node in enumerate(epilogue.loads)}
+    names = _extras(epilogue)
     fetch = []
     if names:
         # Past an edge it reads the last elements again: with no test, the compiler merges and hoists the loads.
@@ -57,9 +67,8 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
         fetch += [f"if (!({test})) return {{}};" for test in indices.guards(epilogue.loads.values())]
         loads = (load_text(draft.assume, indices, names[node], x, along, width) for node, x in epilogue.loads.items())
         fetch.append(f"return {{{', '.join(loads)}}};")
-    vectors = {epilogue.product: "sum"} | {node: f"extras.{name}" for node, name in names.items()}
     results = {f"y{index or ''}": node for index, node in enumerate(epilogue.results)}
-    finish = vector_code(results, vectors, width, params)
+    finish = vector_code(results, leaves_of(epilogue), width, params)
     if stores:
         exists = " && ".join([f"m < {m}", f"n < {n}", *indices.guards(epilogue.stores)])
         finish = [*indices.declarations(epilogue.stores), f"if (!({exists})) return;", *finish]

@@ -11,6 +11,7 @@ from kgen.engines.contraction.epilogue import finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
 from kgen.engines.contraction.feeds import Wiring
 from kgen.engines.contraction.loaders import LOADERS, loaders
+from kgen.engines.contraction.row_sums import row_sums, row_sums_refusal
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.contraction.wgmma_geometry import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Geometry
 from kgen.engines.contraction.wgmma_stores import Store, store_of, tma_store
@@ -110,7 +111,9 @@ def _candidates(
         fitting = (x for x in range(_MAX_STAGES, 2, -1) if geometry.shared_bytes(x, store, slabs) <= available)
         for stages in request.options("stages", [next(fitting, 2)]):
             knobs: Knobs = {**shape, "stages": stages, "split": parts}
-            if stages < 2:
+            if reason := row_sums_refusal(geometry.wiring.form, store, parts, swap):
+                yield Rejection(knobs, reason)
+            elif stages < 2:
                 yield Rejection(knobs, "its ring has at least 2 stages")
             elif (needed := geometry.shared_bytes(stages, store, slabs)) > available:
                 yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
@@ -217,6 +220,7 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         matrix=params.quotient("job", "matrix_tiles", divisors["matrix_tiles"]) if form.batch or parts > 1 else "0",
         part=params.quotient("matrix", "batch", divisors["batch"]) if parts > 1 else "0",
         band=params.quotient("within", "band_tiles", divisors["band_tiles"]),
+        row_sums=row_sums(draft, params, form, store.width, columns),
         finisher=finisher(draft, params, sums, store.width, stores=store.kind != "tma"),
     )
     combine(draft, form, facts, sums, parts)
