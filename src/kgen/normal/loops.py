@@ -43,7 +43,8 @@ class Affine:
 
 def substituted(affine: Affine, indices: Mapping[Loop, Affine]) -> Affine:
     """Write some loops in terms of others. Loops of one step drop out."""
-    coefficients, constant = {}, affine.constant
+    coefficients: dict[Loop, Int] = {}
+    constant = affine.constant
     for loop, factor in affine.coefficients.items():
         index = indices.get(loop, Affine({loop: ONE}))
         constant += factor * index.constant
