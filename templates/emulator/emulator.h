@@ -58,7 +58,7 @@ float round_to_tf32(float value, bool ties_to_even = false);  // else away from 
 
 // matrix.cpp
 void load_matrices(unsigned* words, int row, bool transposed);
-void store_matrices(const unsigned* words, int row);
+void store_matrices(const unsigned* words, int row, bool transposed);
 void mma(const MatrixShape& shape, void* d, const void* a, const void* b);
 void wgmma(const WarpgroupShape& shape, void* d, const unsigned* a_words, unsigned long long a, unsigned long long b, bool add);
 void wgmma_fence();

@@ -105,11 +105,16 @@ void load_matrices(unsigned* words, int row, bool transposed) {
   });
 }
 
-void store_matrices(const unsigned* words, int row) {
-  Matrices mine = {const_cast<unsigned*>(words), static_cast<uint16_t*>(shared(row, 16, 16, true)), false};
+void store_matrices(const unsigned* words, int row, bool transposed) {
+  Matrices mine = {const_cast<unsigned*>(words), static_cast<uint16_t*>(shared(row, 16, 16, true)), transposed};
   collective("stmatrix", &mine, [](Warp& warp) {
-    for (int lane = 0; lane < 32; ++lane)
-      for (int i = 0; i < 4; ++i) std::memcpy(&element(warp, i, lane / 4, lane % 4 * 2), static_cast<Matrices*>(warp.operands[lane])->words + i, 4);
+    for (int lane = 0; lane < 32; ++lane) {
+      const Matrices& from = *static_cast<Matrices*>(warp.operands[lane]);
+      for (int i = 0; i < 8; ++i) {
+        const int row = lane / 4, column = lane % 4 * 2 + i % 2;
+        (from.transposed ? element(warp, i / 2, column, row) : element(warp, i / 2, row, column)) = from.words[i / 2] >> i % 2 * 16;
+      }
+    }
   });
 }
 

@@ -48,7 +48,9 @@ INLINE void tma_im2col_multicast_{{ rank }}d(int to, const TensorMap& map, int b
 
 template <int PENDING> INLINE void tma_store_wait() { emu::tma_store_wait(PENDING); }
 
-INLINE void store_matrices(int row, Vec<u32, 4> x) { emu::store_matrices(x.words, row); }
+INLINE void store_matrices(int row, Vec<u32, 4> x) { emu::store_matrices(x.words, row, false); }
+
+INLINE void store_matrices_transposed(int row, Vec<u32, 4> x) { emu::store_matrices(x.words, row, true); }
 
 template <int PENDING> INLINE void wgmma_wait() { emu::wgmma_wait(PENDING); }
 

@@ -88,12 +88,14 @@ INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 
 // Returns once all but the last PENDING groups of stores have read their shared memory.
 template <int PENDING> INLINE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
+{% for name, flag in (("store_matrices", ""), ("store_matrices_transposed", ".trans")) %}
 
 // Four 8x8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of the i-th.
-INLINE void store_matrices(int row, Vec<u32, 4> x) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
+INLINE void {{ name }}(int row, Vec<u32, 4> x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4{{ flag }}.shared.b16 [%0], { %1, %2, %3, %4 };"
                :: "r"(shared_address(row)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
 }
+{% endfor %}
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

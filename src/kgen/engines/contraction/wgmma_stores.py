@@ -13,8 +13,8 @@ from kgen.engines.contraction.tma import map_conditions, tensor_map
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction
-from kgen.normal.loops import Group, innermost
-from kgen.symbolic import ONE
+from kgen.normal.loops import Group, extent_of, innermost
+from kgen.symbolic import ONE, ZERO, Int
 
 WARP_ROWS = 16
 _CACHED_BYTES = 25e6  # half of L2
@@ -30,28 +30,32 @@ class Store:
     kind: Literal["tma", "direct", "staged"]
     columns: int
     width: int  # of the epilogue
+    turned: bool = False  # a TMA store of an output that is contiguous along m
 
     @property
     def slab_bytes(self) -> int:
         return WARP_ROWS * {"tma": 2 * self.columns, "direct": 0, "staged": 4 * (self.columns + 8)}[self.kind]
 
 
-def _axes(form: Contraction) -> list[Group]:
-    return [form.n, form.m, *((loop,) for loop in form.batch)]
+def _axes(form: Contraction, turned: bool) -> list[Group]:
+    return [*((form.m, form.n) if turned else (form.n, form.m)), *((loop,) for loop in form.batch)]
+
+
+def _tma_conditions(form: Contraction, turned: bool) -> list[Int]:
+    (first, *others), axes = form.epilogue.stores, _axes(form, turned)
+    if others or first.dtype.bits != 16:
+        return [ZERO]
+    return [*map_conditions(first, axes), extent_of(axes[0]).multiple_of(8)]
 
 
 def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, parts: int) -> Store:
-    first, *others = form.epilogue.stores
+    first = form.epilogue.stores[0]
     columns, width = math.gcd(block_n, 64), store_width(form, facts, parts)
+    if parts == 1 and request.holds(_tma_conditions(form, turned=True)):
+        return Store("tma", columns, 1, turned=True)
     if parts > 1 or first.stride(innermost(form.n)) != ONE or (first.dtype.bits >= 32 and width > 1):
         return Store("direct", min(columns, 32), min(width, 2))
-    if (
-        not others
-        and first.dtype.bits == 16
-        and width == 8
-        and columns >= 16
-        and request.holds(map_conditions(first, _axes(form)))
-    ):
+    if width == 8 and request.holds(_tma_conditions(form, turned=False)):
         return Store("tma", columns, 2)
     columns = columns if first.dtype.bits == 8 else min(columns, 32)
     return Store("staged", columns, min(width, 8, columns // 2))
@@ -60,11 +64,10 @@ def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, pa
 def tma_store(draft: Draft, params: Params, form: Contraction, facts: Facts, store: Store) -> FeedCode:
     """The body of `store_slab(p, from, tile, m, n)`."""
     (access,), indices = form.epilogue.stores, Indices(params, {"batch": form.batch})
-    draft.require([*map_conditions(access, _axes(form)), form.n[0].extent.multiple_of(8)])
-    name = params.tensor_map(
-        "y", tensor_map(access, _axes(form), (store.columns, WARP_ROWS), 2 * store.columns, access.dtype)
-    )
-    at = ["n", "m", *map(indices.name, form.batch)]
+    draft.require(_tma_conditions(form, store.turned))
+    box = (WARP_ROWS, store.columns) if store.turned else (store.columns, WARP_ROWS)
+    name = params.tensor_map("y", tensor_map(access, _axes(form, store.turned), box, 2 * box[0], access.dtype))
+    at = [*("mn" if store.turned else "nm"), *map(indices.name, form.batch)]
     lines = ["const int batch = tile.batch;", *indices.split("batch")] if form.batch else []
     # An output that cannot stay in L2 anyway should not push the operands out; that is worth 5% where it dominates.
     streams = facts.out_bytes > max(_CACHED_BYTES, 0.6 * facts.total_bytes)

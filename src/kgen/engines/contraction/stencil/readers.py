@@ -80,7 +80,7 @@ def filter_reader(draft: Draft, params: Params, geometry: Geometry, taps: Mappin
     sliding = geometry.form.sliding
     groups = {**taps, "group": sliding.groups, "filter": sliding.filters, "channel": sliding.channels}
     weights = sliding.other.mapped(lambda access: through_filter(access, sliding.axes))
-    return _reader(draft, geometry, Indices(params, groups), "filter", weights, None, 1)
+    return _reader(draft, geometry, Indices(params, groups), "weight", weights, None, 1)
 
 
 def _reader(

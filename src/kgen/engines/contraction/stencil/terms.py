@@ -17,7 +17,7 @@ def block_threads(geometry: Geometry, lanes: int) -> int:
 
 def _touched(geometry: Geometry, request: Request, access: Access | None, pixel: Loop, step: int, size: int) -> int:
     """How many pieces of memory of this size a warp's lanes fall in. Neighbouring pixels are `step` apart."""
-    if access is None:
+    if access is None or not geometry.units:
         return 0
     sliding, (pixels, columns, channels), (_, filters, channel_chunks) = (
         geometry.form.sliding,
