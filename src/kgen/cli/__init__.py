@@ -3,11 +3,26 @@
 import importlib
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
 from kgen.cli import commands
 from kgen.errors import Error, Failure, Unsupported
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from kgen.doctor import version
+
+        print(f"kgen {version()}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def application() -> typer.Typer:
@@ -17,7 +32,7 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
+    app.callback()(_common_options)
     for module in pkgutil.iter_modules(commands.__path__):
         app.command(module.name.rstrip("_"))(importlib.import_module(f"{commands.__name__}.{module.name}").command)
     return app

@@ -1,0 +1,132 @@
+"""Picks the instances that a library holds for a kernel: the tuned ones, and enough others for any valid call."""
+
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from kgen.engines.pins import pinned
+from kgen.engines.schedule import Candidate
+from kgen.engines.select import choose, survey
+from kgen.errors import Error, Unsupported
+from kgen.model.problem import complete, geometry_values
+from kgen.model.program import Program
+from kgen.plan import Choice, plan_values
+from kgen.symbolic import Values
+from kgen.tables.targets import Target
+
+_SCALES = (1 / 64, 1 / 8, 8)  # of the first dimension, which is usually the one that varies from call to call
+_EXTREMES = (0, 1, 2, 16, 1009, (1 << 20) + 7, (1 << 29) + 11)
+_WIDE = {"offsets": "wide"}
+
+
+class Tier(IntEnum):
+    """A call goes to the first tier that has an instance to accept it."""
+
+    LISTED = 0  # for the listed sizes, and those around them
+    IRREGULAR = 1  # for odd sizes and addresses
+    GENERAL = 2
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Within a tier, a call goes to the variant whose sizes are nearest to its own."""
+
+    choice: Choice
+    tier: Tier
+    sizes: Values
+
+
+@dataclass(frozen=True)
+class _Call:
+    sizes: Values
+    addresses: Values
+
+    def suits(self, choice: Choice) -> bool:
+        return choice.plan.accepts(plan_values(self.sizes, choice.instance.target.sm_count, self.addresses))
+
+
+def variants_of(program: Program, listed: Sequence[Values], target: Target, tuned: bool) -> list[Variant]:
+    aligned = dict.fromkeys(program.tensors, 0)
+    unaligned = {name: tensor.dtype.bytes for name, tensor in program.tensors.items()}
+    variants = [Variant(_listed(program, sizes, target, tuned), Tier.LISTED, sizes) for sizes in listed]
+
+    def add(calls: Iterator[_Call], tier: Tier, always: bool = False) -> None:
+        for call in calls:
+            if always or not any(call.suits(variant.choice) for variant in variants):
+                with contextlib.suppress(Unsupported):  # then Python could not make this call either
+                    choice = choose(
+                        program, call.sizes, target, _WIDE if tier == Tier.GENERAL else {}, call.addresses, tuned
+                    )
+                    variants.append(Variant(choice, tier, call.sizes))
+
+    taps = {window.tap for window in program.windows}
+    dims = [dim for dim in program.free if dim not in taps and dim not in program.stride_names]
+    first = listed[0]
+    for dim in dims[:1]:
+        extents = [int(first[dim] * scale) for scale in _SCALES]
+        far = [x for x in extents if x and not any(x / 3 < sizes[dim] < x * 3 for sizes in listed)]
+        add(_calls(program, first, [{dim: x} for x in far], aligned), Tier.LISTED, always=True)
+    odd = [{dim: first[dim] + 1 | 1} for dim in dims]
+    add(_calls(program, first, odd, aligned), Tier.IRREGULAR)
+    add(_calls(program, first, [{}], unaligned), Tier.IRREGULAR)
+    probes = list(_probes(program, unaligned))
+    variants += _most_general(program, target, probes)
+    add(iter(probes), Tier.GENERAL)
+    return variants
+
+
+def _listed(program: Program, sizes: Values, target: Target, tuned: bool) -> Choice:
+    choices = (choose(program, sizes, target, pins, tuned=tuned) for pins in pinned(program.kernel, target))
+    return min(choices, key=lambda choice: choice.estimate_us)
+
+
+def _calls(program: Program, base: Values, changes: Sequence[Mapping[str, int]], addresses: Values) -> Iterator[_Call]:
+    """Those of the changed sizes that are valid. Named strides are made anew, to leave an odd gap."""
+    for change in changes:
+        sizes = {**base, **change}
+        with contextlib.suppress(Error):
+            for name, extent in program.derived.items():
+                sizes[name] = extent(sizes)
+            for tensor in program.tensors.values():
+                for index, axis in reversed(list(enumerate(tensor.axes))):
+                    if axis.stride in program.stride_names:
+                        inner = zip(tensor.shape[index + 1 :], tensor.axis_strides[index + 1 :], strict=True)
+                        dense = max(((extent * stride)(sizes) for extent, stride in inner), default=1)
+                        sizes[str(axis.stride)] = max(sizes[str(axis.stride)], dense | any(addresses.values()))
+            yield _Call(complete(program, sizes), addresses)
+
+
+def _probes(program: Program, addresses: Values) -> Iterator[_Call]:
+    """Calls that between them offend what an instance might assume. The first is small, and the last is large."""
+    taps = {window.tap for window in program.windows}
+    # With many dimensions, each must be short.
+    extents = itertools.cycle((37, 43, 53, 61, 71) if len(program.free) <= 4 else (3, 5, 7))
+    base = {name: 3 if name in taps else next(extents) for name in program.free}
+    base |= {window.image: 23 for window in program.windows}
+    rank = len(program.windows)
+    base |= geometry_values(rank, {"stride": 3, "dilation": 2, "pad": 2})
+    changes: list[Mapping[str, int]] = [{}]
+    changes += [{name: extent} for extent in _EXTREMES for name in program.free]
+    changes += [dict.fromkeys(pair, (1 << 16) + 1) for pair in itertools.combinations(program.free[:4], 2)]
+    for stride, dilation, pad in ((1, 1, 0), (2, 1, 1), (2, 2, 0), (9, 1, 3), (1, 130, 130)):
+        changes.append(geometry_values(rank, {"stride": stride, "dilation": dilation, "pad": pad}))
+    changes.append({name: 100_003 if len(base) <= 3 else 2 * base[name] + 1 for name in program.free})
+    return _calls(program, base, changes, addresses)
+
+
+def _most_general(program: Program, target: Target, probes: Sequence[_Call]) -> list[Variant]:
+    """The instance that accepts the most probes, from among the fastest of each style for a small and a large call."""
+    found = []
+    for call in (*probes[:1], *probes[-1:]):
+        answers = survey(program, call.sizes, target, _WIDE, call.addresses)
+        styles: dict[Hashable, tuple[str, Candidate]] = {}
+        for engine, candidate in answers.candidates:
+            # Which knobs are in use decides what an instance accepts; their amounts seldom do.
+            style = (x if isinstance(x, str) else x == 1 for x in candidate.knobs.values())
+            styles.setdefault((engine, *style), (engine, candidate))
+        for engine, candidate in styles.values():
+            with contextlib.suppress(Unsupported):
+                found.append(Variant(answers.lower(engine, candidate), Tier.GENERAL, call.sizes))
+    return sorted(found, key=lambda variant: -sum(call.suits(variant.choice) for call in probes))[:1]
