@@ -80,3 +80,11 @@ def test_fp8_is_multiplied_as_fp8_only_on_request(device):
     spec = [linear("engine=wgmma, stages=2", "f8e4m3 f8e4m3 f32", math=math) for math in ("", "fp8")]
     widened, native = (check(device, text)[0].instance.instructions[0][1] for text in spec)
     assert (widened.a_type.name, native.a_type.name) == ("f16", "f8e4m3")
+
+
+@pytest.mark.parametrize("shape", ["tile=128x64x16, warps=4x1x1", "tile=128x256x16, warps=2x4x1"])
+@pytest.mark.parametrize("k", [40, 42])
+def test_large_fma_tiles_turn_operands_that_run_along_k(device, shape, k):
+    spec = linear(f"engine=fma, {shape}, split=1", "f32 f32 f32", size=f"b=1, m=130, n=68, k={k}")
+    (choice,) = check(device, spec, edges=False)
+    assert "all banks to write" in choice.instance.body

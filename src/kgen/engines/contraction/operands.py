@@ -35,13 +35,13 @@ def readers(
     form: Contraction,
     layouts: tuple[Layout, Layout],
     widths: tuple[int, int],
-    copy: bool = False,
+    copies: tuple[bool, bool] = (False, False),
 ) -> list[Reader]:
-    """`copy` asks for cp.async wherever an operand allows it."""
+    """`copies` ask for cp.async, for an operand that allows it."""
     sides = (("a", "m", form.a, form.m), ("b", "n", form.b, form.n))
     return [
         reader(draft, params, name, operand, {"batch": form.batch, row: rows, "k": form.k}, layout, width, copy)
-        for (name, row, operand, rows), layout, width in zip(sides, layouts, widths, strict=True)
+        for (name, row, operand, rows), layout, width, copy in zip(sides, layouts, widths, copies, strict=True)
     ]
 
 

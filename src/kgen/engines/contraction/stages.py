@@ -30,6 +30,11 @@ class Stage:
     copied: bool  # by cp.async; otherwise through registers
     element_bytes: int
     registers: float  # that a thread's loads take while they are in flight
+    turned: bool = False  # it is contiguous along k in global memory, and along its rows in shared memory
+
+    @property
+    def lies_along_k(self) -> bool:
+        return self.k_major and not self.turned
 
     @property
     def bytes(self) -> int:
@@ -60,6 +65,22 @@ def stage_of(
     # AMD's compiler keeps each load's address for the whole loop.
     each = 0.5 if copied else max(1.25, words) if target.dialect == "cuda" else max(1, words) + 1.5
     return Stage(layout.k_major, placement, width, loads, copied, size, loads * each)
+
+
+def turned_stage(operand: Operand, layout: Layout, tile: tuple[int, int], threads: int, copied: bool) -> Stage | None:
+    """For FMA, which then holds one k of its rows at a time instead of four: about a tenth faster on large tiles.
+
+    It is copied element by element, or goes through registers in vectors where there are registers to spare.
+    """
+    (rows, block_k), width = tile, 1 if copied else min(layout.width, 4)
+    regular = all(x == power_of_two(x) for x in (rows, threads)) and block_k % 8 == 0
+    if not (layout.k_major and regular and rows * block_k % (width * threads) == 0):
+        return None
+    if operand.dtype.bytes != 4 or operand.plain is None or operand.plain.guards:
+        return None
+    pitch, loads = 4 * rows + 16, rows * block_k // (width * threads)
+    placement = Placement(f"k * {pitch} + row * 4", block_k * pitch, 4)
+    return Stage(True, placement, width, loads, width == 1, 4, 0 if width == 1 else loads * width, turned=True)
 
 
 def _padded(fast: int, slow: int, size: int, k_major: bool, fragments: bool) -> Placement:

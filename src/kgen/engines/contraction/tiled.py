@@ -17,7 +17,7 @@ from kgen.engines.contraction.grid import grid_of, power_of_two
 from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
 from kgen.engines.contraction.operands import readers
 from kgen.engines.contraction.split import Split, combine, destination, splits, staging_pitch, store_width
-from kgen.engines.contraction.stages import Stage, stage_of
+from kgen.engines.contraction.stages import Stage, stage_of, turned_stage
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Candidate, Engine, Rejection, Request
 from kgen.normal.contraction import Contraction
@@ -27,6 +27,8 @@ from kgen.tables.targets import Target
 
 Triple = tuple[int, int, int]  # along m, n and k
 _SIDES = (16, 32, 64, 128)
+_LARGE_FMA_TILES = ((128, 256, 16), (256, 128, 16))
+_FULL_SHARE = 64  # sums in a thread, from which FMA is bound by its own rate
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,27 @@ class _Geometry:
         return m, n, k
 
     @property
+    def is_lean(self) -> bool:
+        """f32 FMA on tiles that lie along their rows, with nothing to compute on the way in."""
+        form, stages = self.multiplier.form, (self.a, self.b)
+        return (
+            self.multiplier.instruction is None
+            and all(x.element_bytes == 4 and not x.lies_along_k and (x.copied or x.turned) for x in stages)
+            and not any(access.guards for access in form.accesses)
+        )
+
+    @property
+    def blocks_promised(self) -> int:
+        """Left alone, the compiler takes a few registers more than a second block leaves."""
+        return 2 if self.is_lean and self.threads == 256 and self.registers <= 116 else 1
+
+    @property
     def registers(self) -> int:
         (m, n, k), lanes = self.warp_tile, self.threads // math.prod(self.warps)
         sums = m * n // lanes * self.multiplier.form.accumulator.bytes // 4
         granule_m, granule_n, granule_k = self.multiplier.granule
+        if self.is_lean:
+            return int(20 + sums + 1.5 * (m / granule_m + n / granule_n) + self.a.registers + self.b.registers)
         if op := self.multiplier.instruction:
             held = (m / op.m * op.a.count + n / op.n * op.b.count) * self.multiplier.repeats(k)
             sums += len(self.multiplier.unsigned) * max(m, n) // op.m * op.d.count
@@ -87,6 +106,8 @@ def _tiles(facts: Facts, multiplier: Multiplier) -> list[Triple]:
         depths = (64, 128) if m * n > 64 * 64 else (64, 128, 256) if m * n > 32 * 32 else (128, 256, 512)
         ks = {max(granule_k, min(depth // size, power_of_two(facts.k))) for depth in depths}
         tiles += [(m, n, k) for k in sorted(ks) if m * n >= least]
+    if multiplier.instruction is None and size == 4 and least >= 64 * 32 and facts.k > 64:
+        tiles += [tile for tile in _LARGE_FMA_TILES if tile[0] < 2 * facts.m and tile[1] < 2 * facts.n]
     return tiles
 
 
@@ -106,8 +127,18 @@ def _warp_grids(facts: Facts, multiplier: Multiplier, tile: Triple) -> list[Trip
         warps[axis], part[axis] = warps[axis] * 2, part[axis] // 2
 
 
+def _stage(facts: Facts, multiplier: Multiplier, tile: Triple, warps: Triple, side: int) -> Stage:
+    operand, layout = ((multiplier.form.a, facts.a), (multiplier.form.b, facts.b))[side]
+    target, shape = facts.target, (tile[side], tile[2])
+    threads, sums = math.prod(warps) * target.lanes, tile[0] * tile[1] // (warps[0] * warps[1] * target.lanes)
+    turns = multiplier.instruction is None and target.has("cp_async") and sums >= _FULL_SHARE
+    turned = turned_stage(operand, layout, shape, threads, copied=sums == _FULL_SHARE) if turns else None
+    warp_shape = (tile[side] // warps[side], tile[2] // warps[2])
+    return turned or stage_of(target, multiplier, operand, layout, shape, warp_shape, threads)
+
+
 def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Iterator[_Geometry | Rejection]:
-    form, granule, target = multiplier.form, multiplier.granule, facts.target
+    granule, target = multiplier.granule, facts.target
     for tile in request.options("tile", _tiles(facts, multiplier)):
         for warps in request.options("warps", _warp_grids(facts, multiplier, tile)):
             knobs, threads = {"tile": tile, "warps": warps}, math.prod(warps) * facts.target.lanes
@@ -119,12 +150,7 @@ def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Itera
                     knobs, f"each warp takes a multiple of {unit} of the tile, and a block has at most 1024 threads"
                 )
                 continue
-            a, b = (
-                stage_of(
-                    target, multiplier, operand, layout, (rows, tile[2]), (rows // count, tile[2] // warps[2]), threads
-                )
-                for operand, layout, rows, count in zip((form.a, form.b), (facts.a, facts.b), tile, warps, strict=False)
-            )
+            a, b = (_stage(facts, multiplier, tile, warps, side) for side in (0, 1))
             geometry = _Geometry(multiplier, tile, warps, threads, a, b, target.shared_bytes // 2)
             if geometry.registers > min(target.thread_registers - 40, target.sm_registers // threads):
                 yield Rejection(knobs, "a warp's share of the tile does not fit its registers")
@@ -218,8 +244,10 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
         * tiles
     )
     per_cycle = per_sm / cost.CYCLES_PER_US
+    multiply_us = per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle
     return {
         "launch": 1.6,
+        "along_k": multiply_us / 10 * sum(x.lies_along_k for x in operands) * (op is None),
         "cluster": 0.5 * (split.cluster > 1),
         "cluster_size": split.cluster / 20 * (split.cluster > 1),
         "first_step": (loading + multiplying) * max(1, warps / 4) / cost.CYCLES_PER_US,
@@ -228,7 +256,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
         "waves_bound": waves * 1.0,
         "thread_bound": waves * (steps * (loading + multiplying + 30) + ending) * 2 / cost.CYCLES_PER_US,
         "issue_bound": per_cycle * warps / 4 * (steps * (loading + multiplying + 15) + ending),
-        "multiply_bound": per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle,
+        "multiply_bound": multiply_us,
         "shared_bound": per_cycle * warps * (steps * (4 * fragments + 2 * sum(x.loads for x in operands)) + m * n / 8),
         "cache_bound": read / min(max(blocks, 1), target.sm_count) / 45e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
@@ -254,13 +282,14 @@ def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: S
         cluster=split.cluster,
         grid=grid,
         geometry=geometry,
+        resident_blocks=geometry.blocks_promised,
         stages=stages,
         slices=geometry.warps[2],
         staged_rows=geometry.staging[0],
         pitch=geometry.staging[1],
         op=instruction,
         mma=instruction and draft.instruction("multiply_add", instruction),
-        readers=readers(draft, params, form, (facts.a, facts.b), widths, copy=facts.target.has("cp_async")),
+        readers=readers(draft, params, form, (facts.a, facts.b), widths, (geometry.a.copied, geometry.b.copied)),
         widened=[convert("x", operand.dtype, form.accumulator) for operand in (form.a, form.b)],
         steps=params.count("steps", split.steps(form, block_k)),
         finisher=finisher(draft, params, sums, min(store_width(form, facts, split.parts), block_n & -block_n)),
