@@ -88,3 +88,11 @@ def test_large_fma_tiles_turn_operands_that_run_along_k(device, shape, k):
     spec = linear(f"engine=fma, {shape}, split=1", "f32 f32 f32", size=f"b=1, m=130, n=68, k={k}")
     (choice,) = check(device, spec, edges=False)
     assert "all banks to write" in choice.instance.body
+
+
+@pytest.mark.parametrize("tile", ["128x256x32", "64x48x32"])
+def test_wide_outputs_leave_by_tma(device, tile):
+    spec = linear(
+        f"engine=wgmma, tile={tile}, pingpong=no, split=1, stages=7", "f16 f16 f32", size="b=9, m=72, n=84, k=40"
+    )
+    assert "tma_store_3d" in check(device, spec, edges=False)[0].instance.body
