@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -39,6 +40,7 @@ def application() -> typer.Typer:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, category, filename, lineno, line=None: f"warning: {message}\n"
     try:
         application()(prog_name="kgen")
     except Error as error:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kgen.build.results import listed
+from kgen.cli.display import counted
 from kgen.sources import Library
 
 
@@ -14,6 +15,11 @@ def listed_problems(library: Library) -> list[dict[str, Any]]:
             for item in library.skipped
         ),
     ]
+
+
+def describe_totals(library: Library) -> str:
+    unsupported = f" ({len(library.skipped)} more unsupported)" if library.skipped else ""
+    return f"{counted(len(library.problems), 'problem')} of {counted(len(library.programs), 'kernel')}{unsupported}"
 
 
 def describe_skipped(library: Library) -> list[str]:

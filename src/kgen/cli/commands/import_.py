@@ -19,7 +19,7 @@ def command(
     """Write another tool's file as specs."""
     from kgen.build import results
     from kgen.cli.display import console
-    from kgen.cli.listing import describe_skipped, listed_problems
+    from kgen.cli.listing import describe_skipped, describe_totals, listed_problems
     from kgen.importers.writing import write_specs
     from kgen.sources import check_kernels, import_file
 
@@ -29,8 +29,7 @@ def command(
     for line in describe_skipped(library):
         console.print(line)
     where = written[0] if len(written) == 1 else f"{len(written)} specs in {out}"
-    unsupported = f"; {len(library.skipped)} unsupported" if library.skipped else ""
-    console.print(f"wrote {len(library.problems)} problems of {len(library.programs)} kernels to {where}{unsupported}")
+    console.print(f"wrote {describe_totals(library)} to {where}")
     if json_file:
         content = {"files": list(map(str, written)), "problems": listed_problems(library), **imported.report}
         results.write_json(json_file, content)

@@ -5,13 +5,11 @@ def command(paths: options.Paths, only: options.Only = None, json_file: options.
     """Parse, and list the problems."""
     from kgen.build import results, runs
     from kgen.cli.display import console
-    from kgen.cli.listing import describe_skipped, listed_problems
+    from kgen.cli.listing import describe_skipped, describe_totals, listed_problems
     from kgen.sources import load_paths
 
     library = runs.only(load_paths(paths), only or ())
     lines = [problem.name + (f" repeat {problem.repeat}" if problem.repeat > 1 else "") for problem in library.problems]
-    unsupported = f"; {len(library.skipped)} unsupported" if library.skipped else ""
-    total = f"{len(library.problems)} problems of {len(library.programs)} kernels{unsupported}"
-    console.out("\n".join([*lines, *describe_skipped(library), total]))
+    console.out("\n".join([*lines, *describe_skipped(library), describe_totals(library)]))
     if json_file:
         results.write_json(json_file, {"target": None, "device": None, "problems": listed_problems(library)})
