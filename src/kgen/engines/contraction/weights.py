@@ -65,6 +65,7 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "combine": 0.201,
         "combine_bytes": 0.837,
         "combine_parts": 1.48,
+        "draining": 0.3,
         "ending": 0.823,
         "ending_alone": 0.196,
         "ending_bound": 1.05,

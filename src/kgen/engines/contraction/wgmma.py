@@ -13,6 +13,7 @@ from kgen.engines.contraction.feeds import Wiring
 from kgen.engines.contraction.loaders import LOADERS, loaders
 from kgen.engines.contraction.row_sums import row_sums, row_sums_refusal
 from kgen.engines.contraction.split import combine, destination
+from kgen.engines.contraction.wgmma_cost import terms_of
 from kgen.engines.contraction.wgmma_geometry import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Geometry
 from kgen.engines.contraction.wgmma_stores import Store, store_of, tma_store
 from kgen.engines.draft import INDEX_LIMIT, Draft
@@ -27,6 +28,7 @@ from kgen.tables.matrix import WarpgroupInstruction
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _MAX_STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
+_STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
 _BAND_ROWS = 2048  # tiles that run together then cover a square, which reads the least from memory
 
 
@@ -62,8 +64,16 @@ def _geometries(
 
 
 def _splits(tiles: int, steps: int, sms: int) -> list[int]:
-    fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in ((1, 2) if 2 * tiles > sms else (1,)))
-    return sorted({1, *(-(-steps // -(-steps // total)) for total in fills if total > 1)})
+    """No split, and the two that fill their waves best, if they gain anything."""
+
+    def length(total: int) -> int:
+        return -(-tiles * total // sms) * (-(-steps // total) + _STEPS_PER_PART * (total > 1))
+
+    if tiles > 4 * sms:
+        return [1]
+    fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in range(1, 9))
+    totals = sorted({-(-steps // -(-steps // total)) for total in fills if total > 1})
+    return [1, *sorted((total for total in totals if length(total) < length(1)), key=length)[:2]]
 
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
@@ -118,54 +128,10 @@ def _candidates(
             elif (needed := geometry.shared_bytes(stages, store, slabs)) > available:
                 yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
             else:
-                terms = _terms(geometry, facts, store, stages, parts, tiles)
+                terms = terms_of(geometry, facts, store, stages, parts, tiles)
                 yield cost.candidate(
                     "wgmma", knobs, terms, functools.partial(_lower, geometry, facts, store, stages, parts)
                 )
-
-
-def _terms(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
-    target, kind, (block_m, block_n, block_k) = facts.target, geometry.arithmetic, geometry.tile
-    steps, jobs = -(-facts.k // (block_k * parts)), tiles * parts
-    waves = -(-jobs // target.sm_count)
-    rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
-    multiplying = waves * steps * 2 * block_m * block_n * block_k * kind.products / rate
-    loaded = waves * steps * (geometry.a.loaded_bytes + geometry.b.loaded_bytes / geometry.cluster)
-    # Instructions that each of a warp's threads spends on one tile's epilogue.
-    per_element = (
-        facts.epilogue_ops * (parts == 1)
-        + {"tma": 1.5, "direct": 10 / store.width, "staged": 2 + 14 / store.width}[store.kind]
-    )
-    ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
-    exposed = 1 if geometry.pingpong else waves
-    feeds = (geometry.wiring.a, geometry.wiring.b)
-    return {
-        "launch": 2.5,
-        "cluster": 0.3 * (geometry.cluster > 1),
-        "first_step": geometry.stage_bytes / 60e3,
-        "ending": exposed * ending,
-        "tile_changes": exposed * 0.2,
-        "ending_alone": ending * (geometry.sharing == 1),
-        # Large products run against the power limit, so every byte that moves on the chip slows the clock.
-        "operand_energy": multiplying * 4 / block_n,
-        "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
-        "multiply_bound": multiplying,
-        "split_bound": waves
-        * steps
-        * kind.split
-        * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
-        / cost.CYCLES_PER_US,
-        "alone_bound": (geometry.consumers == 1) * (multiplying + waves * steps * kind.split * 0.3),
-        "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
-        "ending_bound": waves * ending,
-        "latency_bound": waves * steps / (stages - 1) * 0.7,
-        "steps_bound": waves * steps * 0.08,
-        "cache_bound": loaded / 50e3,
-        "memory_bound": facts.total_bytes / target.bytes_per_us,
-        "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
-        "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
-        **cost.combine_terms(facts, parts),
-    }
 
 
 def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
@@ -180,14 +146,7 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
     band = maximum(1, minimum(rows, math.ceil(_BAND_ROWS / (block_m * geometry.cluster))))
     jobs = rows * columns * extent_of(form.batch) * parts
     draft.require([jobs.at_most(INDEX_LIMIT)])
-    # Slabs beyond two, where there is room for them, let a whole epilogue end without waiting for its stores.
-    most = geometry.blocks_m * block_n // store.columns if store.kind == "tma" else 1
-    slabs = max(
-        x
-        for x in (1, 2, 4, 8)
-        if x <= max(most, 1 + (store.kind == "tma"))
-        and geometry.shared_bytes(stages, store, x) <= facts.target.shared_bytes
-    )
+    slabs = geometry.slabs(stages, store, facts.target.shared_bytes)
     operand_type = kind.b_type if kind.split else kind.a_type
     transposed = (not (geometry.a.k_major or kind.split), not geometry.b.k_major)
     instruction = WarpgroupInstruction(block_n, operand_type, kind.b_type, form.accumulator, kind.split, *transposed)

@@ -57,6 +57,13 @@ class Geometry:
     def shared_bytes(self, stages: int, store: Store, slabs: int) -> int:
         return stages * (self.stage_bytes + BARRIER_BYTES) + 4 * self.consumers * slabs * store.slab_bytes
 
+    def slabs(self, stages: int, store: Store, available: int) -> int:
+        """For each warp. More than two, if they fit, let a whole epilogue end without waiting for its stores."""
+        if store.kind != "tma":
+            return 1
+        most = self.blocks_m * self.tile[1] // store.columns
+        return next((x for x in (8, 4) if x <= most and self.shared_bytes(stages, store, x) <= available), 2)
+
     def held_slabs(self, store: Store, slabs: int) -> int:
         """How many finished slabs wait in registers until the next tile is under way.
 

@@ -24,17 +24,19 @@ _CACHED_BYTES = 25e6  # half of L2
 class Store:
     """Each warp works alone, on slabs of its 16 rows by `columns`."""
 
-    # tma: results go through stmatrix to a swizzled slab, and TMA stores that.
+    # tma: results go to a swizzled slab, and TMA stores that.
     # direct: from the fragments, where those fill whole sectors or the output is not contiguous along n.
     # staged: sums go through shared memory, and are finished row by row.
     kind: Literal["tma", "direct", "staged"]
     columns: int
     width: int  # of the epilogue
     turned: bool = False  # a TMA store of an output that is contiguous along m
+    element_bytes: int = 2  # of what TMA stores
 
     @property
     def slab_bytes(self) -> int:
-        return WARP_ROWS * {"tma": 2 * self.columns, "direct": 0, "staged": 4 * (self.columns + 8)}[self.kind]
+        row_bytes = {"tma": self.element_bytes * self.columns, "direct": 0, "staged": 4 * (self.columns + 8)}
+        return WARP_ROWS * row_bytes[self.kind]
 
 
 def _axes(form: Contraction, turned: bool) -> list[Group]:
@@ -43,20 +45,20 @@ def _axes(form: Contraction, turned: bool) -> list[Group]:
 
 def _tma_conditions(form: Contraction, turned: bool) -> list[Int]:
     (first, *others), axes = form.epilogue.stores, _axes(form, turned)
-    if others or first.dtype.bits != 16:
+    if others or first.dtype.bits not in ((16,) if turned else (16, 32)):
         return [ZERO]
-    return [*map_conditions(first, axes), extent_of(axes[0]).multiple_of(8)]
+    return [*map_conditions(first, axes), extent_of(axes[0]).multiple_of(16 // first.dtype.bytes)]
 
 
 def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, parts: int) -> Store:
     first = form.epilogue.stores[0]
-    columns, width = math.gcd(block_n, 64), store_width(form, facts, parts)
+    columns, width, size = math.gcd(block_n, 64), store_width(form, facts, parts), first.dtype.bytes
     if parts == 1 and request.holds(_tma_conditions(form, turned=True)):
         return Store("tma", columns, 1, turned=True)
+    if parts == 1 and width * size >= 16 and request.holds(_tma_conditions(form, turned=False)):
+        return Store("tma", min(columns, 128 // size), 2, element_bytes=size)
     if parts > 1 or first.stride(innermost(form.n)) != ONE or (first.dtype.bits >= 32 and width > 1):
         return Store("direct", min(columns, 32), min(width, 2))
-    if width == 8 and request.holds(_tma_conditions(form, turned=False)):
-        return Store("tma", columns, 2)
     columns = columns if first.dtype.bits == 8 else min(columns, 32)
     return Store("staged", columns, min(width, 8, columns // 2))
 
@@ -66,7 +68,8 @@ def tma_store(draft: Draft, params: Params, form: Contraction, facts: Facts, sto
     (access,), indices = form.epilogue.stores, Indices(params, {"batch": form.batch})
     draft.require(_tma_conditions(form, store.turned))
     box = (WARP_ROWS, store.columns) if store.turned else (store.columns, WARP_ROWS)
-    name = params.tensor_map("y", tensor_map(access, _axes(form, store.turned), box, 2 * box[0], access.dtype))
+    swizzle_bytes = store.element_bytes * box[0]
+    name = params.tensor_map("y", tensor_map(access, _axes(form, store.turned), box, swizzle_bytes, access.dtype))
     at = [*("mn" if store.turned else "nm"), *map(indices.name, form.batch)]
     lines = ["const int batch = tile.batch;", *indices.split("batch")] if form.batch else []
     # An output that cannot stay in L2 anyway should not push the operands out; that is worth 5% where it dominates.

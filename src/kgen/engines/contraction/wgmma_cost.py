@@ -1,0 +1,56 @@
+"""What a wgmma schedule does, counted for the cost model. Each term is a first guess in microseconds."""
+
+from kgen.engines.contraction import cost
+from kgen.engines.contraction.facts import Facts
+from kgen.engines.contraction.wgmma_geometry import Geometry
+from kgen.engines.contraction.wgmma_stores import Store
+
+
+def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
+    target, kind, (block_m, block_n, block_k) = facts.target, geometry.arithmetic, geometry.tile
+    steps, jobs = -(-facts.k // (block_k * parts)), tiles * parts
+    waves = -(-jobs // target.sm_count)
+    rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
+    multiplying = waves * steps * 2 * block_m * block_n * block_k * kind.products / rate
+    loaded = waves * steps * (geometry.a.loaded_bytes + geometry.b.loaded_bytes / geometry.cluster)
+    # Instructions that each of a warp's threads spends on one tile's epilogue.
+    per_element = (
+        facts.epilogue_ops * (parts == 1)
+        + {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "staged": 2 + 14 / store.width}[store.kind]
+    )
+    ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
+    exposed = 1 if geometry.pingpong else waves
+    slabs = geometry.slabs(stages, store, target.shared_bytes)
+    buffered = (slabs + geometry.held_slabs(store, slabs)) * store.slab_bytes * 4 * geometry.sharing
+    tile_bytes = block_m * block_n * (4 if parts > 1 else geometry.wiring.form.epilogue.stores[0].dtype.bytes)
+    undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
+    feeds = (geometry.wiring.a, geometry.wiring.b)
+    return {
+        "launch": 2.5,
+        "cluster": 0.3 * (geometry.cluster > 1),
+        "first_step": geometry.stage_bytes / 60e3,
+        "ending": exposed * ending,
+        # Stores that the consumers must wait for, at one SM's share of the write rate.
+        "draining": exposed * undrained_bytes / 25e3,
+        "tile_changes": exposed * 0.2,
+        "ending_alone": ending * (geometry.sharing == 1),
+        # Large products run against the power limit, so every byte that moves on the chip slows the clock.
+        "operand_energy": multiplying * 4 / block_n,
+        "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
+        "multiply_bound": multiplying,
+        "split_bound": waves
+        * steps
+        * kind.split
+        * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
+        / cost.CYCLES_PER_US,
+        "alone_bound": (geometry.consumers == 1) * (multiplying + waves * steps * kind.split * 0.3),
+        "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
+        "ending_bound": waves * ending,
+        "latency_bound": waves * steps / (stages - 1) * 0.7,
+        "steps_bound": waves * steps * 0.08,
+        "cache_bound": loaded / 50e3,
+        "memory_bound": facts.total_bytes / target.bytes_per_us,
+        "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
+        "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
+        **cost.combine_terms(facts, parts),
+    }
