@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -139,4 +140,6 @@ class _Kernels(dict[str, Kernel]):
 
 
 def kernels_of(library: Library) -> Mapping[str, Kernel]:
+    for item in library.skipped:
+        warnings.warn(f"{item.at}: {item.name} is unsupported, and has no kernel: {item.reason}", stacklevel=3)
     return _Kernels({program.name: Kernel(program) for program in library.programs})

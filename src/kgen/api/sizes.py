@@ -108,7 +108,7 @@ def _named_strides(
     dims: Values,
     keywords: Mapping[str, Any],
 ) -> dict[str, int]:
-    """A stride that no array settles leaves no gap."""
+    """A stride that neither a keyword, an array nor a default settles leaves no gap."""
     found = {name: keywords[name] for name in program.stride_names if name in keywords}
     for name, (shape, strides) in layouts.items():
         for axis, extent, stride in zip(program.tensors[name].axes, shape, strides, strict=True):
@@ -116,7 +116,8 @@ def _named_strides(
                 if stride < 0:
                     raise Error(f"{name} has a negative stride", hint="make a contiguous copy of it")
                 found.setdefault(str(axis.stride), stride)
-    sizes = extents(program, dims, keywords) | found
+    defaults = {name: value for name, value in defaults_of(program).items() if name in program.stride_names}
+    sizes = extents(program, dims, keywords) | defaults | found
     for tensor in program.tensors.values():
         for index, axis in reversed(list(enumerate(tensor.axes))):
             if axis.stride in program.stride_names and axis.stride not in sizes:

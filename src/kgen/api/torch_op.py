@@ -22,7 +22,7 @@ def register(kernel: Callable[..., Any], program: Program, name: str, sizes: Map
 
     def run(*arrays: Any, **values: Any) -> Any:
         given = {scalar: value for scalar, value in values.items() if value is not None}
-        outputs = kernel(**dict(zip(tensors, arrays, strict=True)), **given, **sizes)
+        outputs = kernel(**dict(zip(tensors, arrays, strict=True)), **{**sizes, **given})
         return None if in_place else outputs
 
     def trace(*arrays: Any, **values: Any) -> Any:
