@@ -35,6 +35,7 @@ CASES = [
         f"a: u8[m, k]; b: s8[k, n]; z: f32[]; out y: s8[m, n] = matmul(a, b) * z + z; {GEMM}",
     ),
     ("mm", f"a: f16[m, k]; b: f16[k, n]; out y: f32[m, n] = matmul(a, b); {GEMM}"),
+    ("addmm", f"a: f32[m, k]; b: f32[k, n]; c: f32[1, n]; out y: f32[m, n] = (matmul(a, b) + c) * (1 / 2); {GEMM}"),
     ("einsum", f"a: f32[i, k, m, l]; b: f32[l, n, k]; out y: f32[m, n, i] = matmul(a, b); {GEMM}, i=3, l=2"),
     (
         "mm",
@@ -72,6 +73,7 @@ CASES = [
 ]
 
 
+@np.errstate(all="ignore")
 def operands_and_answers(body):
     (problem,) = load_text("kernel k {\n" + body.replace("; ", "\n") + "\n}").problems
     program, sizes = problem.program, problem.sizes

@@ -121,6 +121,13 @@ def test_merged_axes_are_solved_and_geometry_is_a_keyword(library):
     np.testing.assert_array_equal(library.get(y), np.einsum("ngcqs,gcs->ngq", windows.reshape(1, 2, 3, 4, 3), f))
 
 
+@pytest.mark.parametrize("shape", [(1, 16), (16,)])
+def test_unit_axes_may_be_left_out(shape):
+    x, w, bias = operands()
+    kernel = kgen.loads(SPEC.replace("bias: f16[n]", "bias: f16[1, n]"))["linear"]
+    np.testing.assert_array_equal(kernel(x, w, bias.reshape(shape)), x @ w.T + bias)
+
+
 def test_four_bit_weights_come_packed(library):
     x, w = whole(3, 16), np.arange(64, dtype=np.uint8).reshape(4, 16) % 13
     y = KERNELS["packed"](library.put(x), library.put(w[:, 0::2] | w[:, 1::2] << 4))

@@ -38,7 +38,7 @@ def installed_from() -> str:
     if origin is None:
         return f"kgen=={version()}"
     vcs = origin.get("vcs_info")
-    return f"kgen @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else f"kgen @ {origin['url']}"
+    return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else str(origin["url"])
 
 
 def findings() -> Iterator[Finding]:

@@ -38,22 +38,27 @@ def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int,
     if view.dtype != (wanted := "uint8" if dtype.is_packed else dtype.numpy):
         hint = f"pack it: {name}[..., 0::2] & 15 | {name}[..., 1::2] << 4" if dtype.is_packed else "convert it first"
         raise Error(f"{name} must be {wanted}, as it is declared {dtype}, and is {view.dtype}", hint=hint)
-    check_rank(tensor, view.shape)
+    shape = declared_shape(tensor, view.shape)
     if any(stride % dtype.bytes for stride in view.strides_bytes):
         raise Error(f"the strides of {name} are not whole elements", hint="make a contiguous copy of it")
-    strides = tuple(stride // dtype.bytes for stride in view.strides_bytes)
+    strides = _with_unit_axes(tensor, [stride // dtype.bytes for stride in view.strides_bytes])
     if dtype.is_packed and strides:
-        strides = (*(2 * stride for stride in strides[:-1]), strides[-1] if view.shape[-1] > 1 else 1)
-    return unpacked(tensor, view.shape), strides
+        strides = (*(2 * stride for stride in strides[:-1]), strides[-1] if shape[-1] > 2 else 1)
+    return shape, strides
 
 
-def unpacked(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    return (*shape[:-1], 2 * shape[-1]) if tensor.dtype.is_packed and shape else tuple(shape)
-
-
-def check_rank(tensor: Tensor, shape: Sequence[int]) -> None:
-    if len(shape) != len(tensor.axes):
+def declared_shape(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """An array's shape with an extent for each declared axis, in elements."""
+    if len(shape) not in (len(tensor.axes), sum(bool(axis.dims) for axis in tensor.axes)):
         raise Error(f"{tensor.name} must have the axes {_axes(tensor)}, and its shape is {tuple(shape)}")
+    shape = _with_unit_axes(tensor, shape)
+    return (*shape[:-1], 2 * shape[-1]) if tensor.dtype.is_packed and shape else shape
+
+
+def _with_unit_axes(tensor: Tensor, items: Sequence[int]) -> tuple[int, ...]:
+    """An array may leave out the axes that are declared as 1."""
+    given = iter(items)
+    return tuple(next(given) if axis.dims or len(items) == len(tensor.axes) else 1 for axis in tensor.axes)
 
 
 def dimensions(program: Program, shapes: Mapping[str, Sequence[int]], keywords: Mapping[str, Any]) -> dict[str, int]:

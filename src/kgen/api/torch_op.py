@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kgen.api.sizes import check_rank, dimensions, extents, unpacked
+from kgen.api.sizes import declared_shape, dimensions, extents
 from kgen.errors import Error
 from kgen.model.program import Program
 
@@ -28,10 +28,7 @@ def register(kernel: Callable[..., Any], program: Program, name: str, sizes: Map
     def trace(*arrays: Any, **values: Any) -> Any:
         if in_place:
             return None
-        shapes = {}
-        for tensor, array in zip(program.inputs, arrays, strict=True):
-            check_rank(tensor, array.shape)
-            shapes[tensor.name] = unpacked(tensor, array.shape)
+        shapes = {t.name: declared_shape(t, array.shape) for t, array in zip(program.inputs, arrays, strict=True)}
         known = extents(program, dimensions(program, shapes, sizes), sizes)
         outputs = tuple(
             arrays[0].new_empty([extent(known) for extent in tensor.shape], dtype=getattr(torch, tensor.dtype.numpy))
