@@ -105,6 +105,8 @@ def test_an_eltwise_scale_is_not_dropped_in_silence(tmp_path):
         ("--attr-dropout=0.5:1", "dropout"),
         ("--attr-rounding-mode=dst:stochastic", "stochastic"),
         ("--dt=f4_e2m1", "fp4"),
+        ("--dt=f16:u2:f16", "under 4 bits"),
+        ("--attr-post-ops=mul_inplace:f32", "in-place"),
         ("--attr-scales=dst:mx", "block scaling"),
         ("--attr-scales=wei:per_ocic:e8m0:32x1", "block scaling"),
         ("--attr-acc-mode=f16", "accumulates"),

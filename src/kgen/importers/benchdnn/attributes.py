@@ -76,6 +76,8 @@ def post_ops(text: str) -> tuple[PostOp, ...]:
 def _post_op(text: str) -> PostOp:
     written, _, rest = text.partition(":")
     name = _DECORATION.sub("", written.lower())
+    if name.endswith("_inplace"):
+        raise Unsupported(f"kgen has no in-place binary post-ops ({name})")
     name = values.one_of(_SPELLINGS.get(name, name), ("sum", "select", *ELTWISE, *BINARY), "post-op")
     if name == "sum":
         scale, zero_point, dtype = values.fields(rest.lower(), 3, "sum:SCALE:ZP:DT")

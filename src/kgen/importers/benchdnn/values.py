@@ -5,12 +5,13 @@ from collections.abc import Collection
 
 from kgen.errors import Error, Unsupported, suggest
 from kgen.importers.benchdnn.case import Case, Shape
-from kgen.tables.dtypes import DTYPES, F32
+from kgen.tables.dtypes import F32
 
 MAX_RANK = 12
 _TYPES = {name: name for name in ("f64", "f32", "f16", "bf16", "s32", "s8", "u8", "s4", "u4")}
 _TYPES |= {"f8_e5m2": "f8e5m2", "f8_e4m3": "f8e4m3"}
 _FOREIGN_TYPES = {"f4_e2m1": "fp4", "f4_e3m0": "fp4", "e8m0": "block scaling"}
+_FOREIGN_TYPES |= dict.fromkeys(("s2", "u2", "u3"), "integers under 4 bits")
 _WHOLE = re.compile(r"[+-]?[0-9]{1,15}")
 _REAL = re.compile(r"[+-]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})(e-?[0-9]{1,3})?|-?inf")
 _RUN_TOGETHER = re.compile("|".join(_TYPES))
@@ -54,10 +55,9 @@ def shape(text: str, what: str, least: int = 0) -> Shape:
 
 def dtype(text: str) -> str:
     """kgen's name for one of oneDNN's types."""
-    name = _TYPES.get(one_of(text, [*_TYPES, *_FOREIGN_TYPES], "type"))
-    if name not in DTYPES:
-        raise Unsupported(f"kgen has no {_FOREIGN_TYPES.get(text, 'such type')} ({text})")
-    return name
+    if text in _FOREIGN_TYPES:
+        raise Unsupported(f"kgen has no {_FOREIGN_TYPES[text]} ({text})")
+    return _TYPES[one_of(text, _TYPES, "type")]
 
 
 def dtypes(text: str) -> tuple[str, ...]:
