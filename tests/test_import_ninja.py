@@ -124,6 +124,8 @@ def test_logs_as_people_save_them(read, vary):
         (log(CLAMP.replace("clamp_xdl", "xdl")), ":2:.*lacks its family's fusion"),
         (log("pool3d_fwd/avg_pool3d_fwd_ndhwc_f16"), ":2:.*unknown family pool3d_fwd"),
         (log(FORWARD) + "1\t20\t17", ":3:.*not an entry"),
+        (log(FORWARD, CLAMP).replace("\n1", "\n#N/A", 1), ":2:.*not an entry"),
+        (log(FORWARD, CLAMP).replace(".o\t", ".o see 7 ", 1), ":2:.*more than a hash"),
         (log(FORWARD).replace("v5", "v4"), ":1:.*version 4"),
         (HEADER + "1\t2\t3\tlib/a.a\tff\n", "no instance"),
     ],

@@ -12,11 +12,12 @@ from kgen.importers.ninja.names import Name
 
 _FIRST_VERSION = 5
 _MAX_ERRORS = 20
-_HEADER = re.compile(r"""^[^\S\n]*["']?#[^\S\n]*ninja[^\S\n]+log[^\S\n]+v(\d{1,9})\b""", re.IGNORECASE | re.MULTILINE)
+_HEADER = re.compile(r"""^[\t ,;"']*#[^\S\n]*ninja[^\S\n]+log[^\S\n]+v(\d{1,9})\b""", re.IGNORECASE | re.MULTILINE)
 # Start, end, modification time, path and hash. A spreadsheet may have changed the separators and the long numbers.
 _ENTRY = re.compile(
-    r"""(?:"?\d[\d.]*(?:[eE]\+\d+)?"?[\s,;]+){3}"?(?P<path>[^\s,;"].*?)(?<![\s,;"])"?[\s,;]+"?[\da-fA-F][\w.+]*"?[\s,;]*"""
+    r"""(?:"?\d[\d.]*(?:[eE]\+\d+)?"?[\s,;]+){3}"?(?P<path>[^\s,;"][^\t]*?)(?<![\s,;"])"?[\s,;]+"?[\da-fA-F][\w.+]*"?[\s,;]*"""
 )
+_COMMENT = re.compile(r"#+(\s|$)")  # a spreadsheet's #N/A is none
 _MAX_LINE = 8192
 _FOREIGN = "an object outside the instance library"
 _OBJECT = re.compile(r"\.(o|obj)$")
@@ -37,13 +38,13 @@ def _entries(source: Source) -> Iterator[tuple[str, Location] | Error]:
     file, header = str(source.path), _HEADER.search(source.text)
     start = source.text.count("\n", 0, header.start()) if header else 0
     for number, line in enumerate(source.text.split("\n")[start:], start=start + 1):
-        at, text = Location(file, number, 1, line), line.strip()
+        at, text = Location(file, number, 1, line), line.strip(" \t,;")
         if version := _HEADER.match(line):
             if int(version[1]) < _FIRST_VERSION:
                 raise Error(f"this is a ninja log of version {version[1]}", at, f"kgen reads {_FIRST_VERSION} and up")
         elif len(text) <= _MAX_LINE and (entry := _ENTRY.fullmatch(text)):
             yield entry["path"], Location(file, number, line.index(entry["path"]) + 1, line)
-        elif text.strip(',;"\t ') and not text.startswith("#"):
+        elif text.strip(',;"\t ') and not _COMMENT.match(text):
             yield Error("this is not an entry of a ninja log", at, "one has a start, an end, a time, a path and a hash")
 
 
@@ -58,6 +59,8 @@ def _members(path: str, at: Location) -> list[Member] | str:
         members = list(_READERS[family](name))
         name.finish()
         return members
+    if re.search(r"\.(o|obj)[\s,;]", path):
+        raise Error("there is more than a hash after this path", at, "an entry has five fields")
     if path.endswith((".a", ".lib", ".so", ".dll")):
         return "an archive of other objects"
     if not _OBJECT.search(path):
