@@ -1,7 +1,8 @@
 """Matmul and convolution: tile order + two operand loaders + matrix engine + epilogue + store."""
 
-from kgen.engines.contraction import direct, stencil, tiled, wgmma
+from kgen.engines.contraction import direct, tiled, wgmma
 from kgen.engines.contraction.facts import signature
+from kgen.engines.contraction.narrow import patch, stencil
 from kgen.engines.schedule import Shape
 from kgen.model.graph import Reduce
 from kgen.model.program import Program
@@ -18,4 +19,6 @@ def _normalise(program: Program, sizes: Values) -> Contraction:
     return convolution_form(program, sizes) if program.windows else matmul_form(program, sizes)
 
 
-SHAPE = Shape(_covers, _normalise, signature, (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE))
+SHAPE = Shape(
+    _covers, _normalise, signature, (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE, patch.ENGINE)
+)

@@ -4,7 +4,7 @@ import math
 
 from kgen.engines.contraction import cost
 from kgen.engines.contraction.facts import Facts
-from kgen.engines.contraction.stencil.geometry import Geometry
+from kgen.engines.contraction.narrow.stencil_geometry import Geometry
 from kgen.engines.schedule import Request
 from kgen.normal.loops import Access, Loop, innermost
 

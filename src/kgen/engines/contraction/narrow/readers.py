@@ -1,14 +1,13 @@
-"""The device functions by which a stencil kernel reads its operands."""
+"""The device functions by which the stencil and patch kernels read their operands."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
-from kgen.emit.expression import convert
 from kgen.emit.params import Params
 from kgen.emit.vectors import run_conditions
+from kgen.engines.contraction.narrow.stencil_geometry import Geometry, rows_of
 from kgen.engines.contraction.operands import value_lines
-from kgen.engines.contraction.stencil.geometry import Geometry, rows_of
 from kgen.engines.draft import Draft
 from kgen.normal.contraction import Operand
 from kgen.normal.convolution import through_filter, through_window
@@ -22,7 +21,7 @@ _MOST_FIXED_STEP = 1 << 13
 
 @dataclass(frozen=True)
 class Reader:
-    """What `contraction/stencil_strip.j2` spells out."""
+    """What `contraction/narrow_reader.j2` spells out."""
 
     name: str
     dtype: DType
@@ -31,7 +30,7 @@ class Reader:
     declarations: list[str]
     exists: str
     lines: list[str]
-    widened: str
+    address: str | None  # if it is copied asynchronously
 
 
 class _AlongStrip(Indices):
@@ -65,7 +64,7 @@ def image_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
     groups = {"row": rows_of(sliding), "tap": sliding.taps[:-1], "group": sliding.groups, "channel": sliding.channels}
     indices = _AlongStrip(params, {**groups, "place": (sliding.axes[-1].position,)}, sliding.axes[-1].position)
     along = sliding.groups if geometry.depthwise else sliding.channels
-    return _reader(draft, geometry, indices, "image", image, innermost(along), geometry.image_width)
+    return reader(draft, indices, "image", image, innermost(along), geometry.image_width)
 
 
 def gradient_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
@@ -73,31 +72,35 @@ def gradient_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
     groups = {"row": rows_of(sliding), "group": sliding.groups, "filter": sliding.filters, "place": sliding.pixels[-1:]}
     along = innermost(sliding.groups if geometry.depthwise else sliding.filters)
     indices = _AlongStrip(params, groups, sliding.pixels[-1])
-    return _reader(draft, geometry, indices, "gradient", sliding.other, along, geometry.other_width)
+    return reader(draft, indices, "gradient", sliding.other, along, geometry.other_width)
 
 
 def filter_reader(draft: Draft, params: Params, geometry: Geometry, taps: Mapping[str, Group]) -> Reader:
     sliding = geometry.form.sliding
     groups = {**taps, "group": sliding.groups, "filter": sliding.filters, "channel": sliding.channels}
     weights = sliding.other.mapped(lambda access: through_filter(access, sliding.axes))
-    return _reader(draft, geometry, Indices(params, groups), "weight", weights, None, 1)
+    return reader(draft, Indices(params, groups), "weight", weights, None, 1)
 
 
-def _reader(
-    draft: Draft, geometry: Geometry, indices: Indices, name: str, operand: Operand, along: Loop | None, width: int
+def reader(
+    draft: Draft, indices: Indices, name: str, operand: Operand, along: Loop | None, width: int, copy: bool = False
 ) -> Reader:
+    """A function of all the indices. Those called `place` may be negative."""
     arguments, declarations = list(indices.groups), indices.declarations(operand.loads.values())
     draft.require(run_conditions(operand.main, operand.loads.values(), along, width))
+    ahead = " + ahead" if isinstance(indices, _AlongStrip) else ""
     tests = [f"{index} < {indices.extent(index)}" for index in _BOUNDED if index in arguments]
     tests += indices.guards(operand.loads.values())
+    tests += [f"u32({x}{ahead}) < u32({indices.extent(x)})" for x in arguments if x.startswith("place")]
+    # With no short circuit, the tests that neighbouring reads have in common are made once.
+    exists = " & ".join(f"({test})" for test in tests)
+    if copy and operand.plain:
+        address = indices.address(name, operand.plain)
+        return Reader(name, operand.dtype, width, arguments, declarations, exists, [], address)
     if isinstance(indices, _AlongStrip):
         loop = indices.loop
         lines = value_lines(draft, indices, name, operand.mapped(lambda x: fixed_step(draft, x, loop)), along, width)
         arguments, declarations = [*arguments, "ahead"], declarations + indices.pointers
-        tests.append(f"u32(place + ahead) < u32({indices.extent('place')})")
     else:
         lines = value_lines(draft, indices, name, operand, along, width)
-    # With no short circuit, the tests that a strip's reads have in common are made once.
-    exists = " & ".join(f"({test})" for test in tests)
-    widened = convert("x", operand.dtype, geometry.form.accumulator)
-    return Reader(name, operand.dtype, width, arguments, declarations, exists, lines, widened)
+    return Reader(name, operand.dtype, width, arguments, declarations, exists, lines, None)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from kgen.engines.contraction import cost
 from kgen.engines.contraction.facts import Facts, facts_of
-from kgen.engines.contraction.stencil.geometry import Geometry, extents_of, geometries
-from kgen.engines.contraction.stencil.lowering import lower_strips, lower_weight, output_form
-from kgen.engines.contraction.stencil.terms import block_threads, strips_terms, weight_terms, weight_tiles
+from kgen.engines.contraction.narrow.stencil_geometry import Geometry, extents_of, geometries
+from kgen.engines.contraction.narrow.stencil_lowering import lower_strips, lower_weight, output_form
+from kgen.engines.contraction.narrow.stencil_terms import block_threads, strips_terms, weight_terms, weight_tiles
 from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.emit.addressing import Indices
+from kgen.emit.expression import convert
 from kgen.emit.params import Params
 from kgen.engines.contraction import cost
 from kgen.engines.contraction.epilogue import final_destination, finisher
 from kgen.engines.contraction.facts import facts_of, index_conditions
+from kgen.engines.contraction.narrow.readers import filter_reader, fixed_step, gradient_reader, image_reader
+from kgen.engines.contraction.narrow.stencil_geometry import Geometry, is_depthwise, rows_of
+from kgen.engines.contraction.narrow.stencil_terms import block_threads
 from kgen.engines.contraction.split import combine, destination
-from kgen.engines.contraction.stencil.geometry import Geometry, is_depthwise, rows_of
-from kgen.engines.contraction.stencil.readers import filter_reader, fixed_step, gradient_reader, image_reader
-from kgen.engines.contraction.stencil.terms import block_threads
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction
@@ -89,6 +90,7 @@ def _context(draft: Draft, params: Params, geometry: Geometry, units: Group, blo
         "resident_blocks": cost.resident_blocks(draft.target, threads, 0, geometry.registers),
         "geometry": geometry,
         "image": image_reader(draft, params, geometry),
+        "widened": [convert("x", x.dtype, geometry.form.accumulator) for x in (sliding.image, sliding.other)],
         "splits": {index: indices.split(index) for index in indices.groups},
         "counts": {name: params.count(name, value) for name, value in counts.items()},
     }

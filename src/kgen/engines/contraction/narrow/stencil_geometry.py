@@ -156,12 +156,12 @@ def _powers(extent: int, most: int, count: int) -> list[int]:
 
 
 def _thread_grids(units: int, row_taps: int) -> list[Triple]:
-    taps = _even_share(row_taps, _MOST_TAP_THREADS)
-    along_units = sorted({_even_share(units, most) for most in (1, 8, 32)})
+    taps = even_share(row_taps, _MOST_TAP_THREADS)
+    along_units = sorted({even_share(units, most) for most in (1, 8, 32)})
     most = 128 if taps == 1 else 256
     return [(count, max(1, most // (count * taps)), taps) for count in along_units]
 
 
-def _even_share(total: int, most: int) -> int:
+def even_share(total: int, most: int) -> int:
     """The size of the fewest equal parts that are no larger than `most`."""
     return -(-max(total, 1) // -(-max(total, 1) // most))

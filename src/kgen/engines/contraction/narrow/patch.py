@@ -1,0 +1,159 @@
+"""The patch engine: a block reads the image under its tile once, and mma gathers the windows from shared memory."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from kgen.emit.addressing import Indices
+from kgen.engines.contraction import cost
+from kgen.engines.contraction.epilogue import final_destination, finisher
+from kgen.engines.contraction.facts import Facts, facts_of, index_conditions
+from kgen.engines.contraction.narrow.patch_geometry import ELEMENT_BYTES, LANES, OP_K, OP_M, OP_N, Patch, patches
+from kgen.engines.contraction.narrow.readers import reader
+from kgen.engines.contraction.narrow.stencil_geometry import extents_of, is_depthwise
+from kgen.engines.contraction.narrow.stencil_lowering import output_form
+from kgen.engines.draft import INDEX_LIMIT, Draft
+from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
+from kgen.normal.contraction import Contraction
+from kgen.normal.convolution import Convolution, through_filter
+from kgen.normal.loops import Loop, dims_of, extent_of, innermost
+from kgen.plan import Tiling
+from kgen.symbolic import ONE, ceil_div
+from kgen.tables.matrix import MatrixInstruction, instructions_for
+
+_MOST_CHANNELS = 32  # on the narrower side of a group
+
+
+def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
+    if not isinstance(form, Convolution) or form.sliding.sums_pixels or is_depthwise(form.sliding):
+        yield Rejection({}, "it takes forward and backward data convolutions that are not depthwise")
+        return
+    rows = instructions_for(request.target, form.a.dtype, form.b.dtype, form.math)
+    op = next((x for x in rows if x.engine == "mma" and (x.m, x.n, x.k, x.a_type.bits) == (OP_M, OP_N, OP_K, 16)), None)
+    extents = extents_of(form.sliding, request)
+    if op is None or "fma" in form.math:
+        yield Rejection({}, "it needs 16-bit floats and NVIDIA's mma")
+    elif not request.pins and min(extents.channels, extents.filters) > _MOST_CHANNELS:
+        yield Rejection({}, "a group has channels enough for a tiled engine")
+    else:
+        yield from _candidates(form, op, request)
+
+
+def _candidates(form: Convolution, op: MatrixInstruction, request: Request) -> Iterator[Candidate | Rejection]:
+    facts = facts_of(output_form(form), request)
+    for shape, patch in patches(form, request):
+        knobs: Knobs = {"patch": shape, "warp_tile": patch.warp_tile, "warps": patch.warps}
+        if reason := patch.refusal(request.target.shared_bytes):
+            yield Rejection(knobs, reason)
+        elif shape[0] > 1 and len(patch.sides) == 1:
+            yield Rejection(knobs, "with one axis, a patch has one row")
+        else:
+            width = min(facts.out_width, patch.warp_tile[1] // 4, 8)
+            resident = cost.resident_blocks(request.target, patch.warps * LANES, patch.shared_bytes, patch.registers)
+            slots = max(1, request.target.sm_count * resident // max(1, _columns(patch)))
+            for rounds in request.options("rounds", {max(1, -(-patch.tiles // (slots * waves))) for waves in (1, 4)}):
+                terms, lower = (
+                    _terms(patch, facts, rounds, resident, width),
+                    functools.partial(_lower, patch, op, rounds, resident, width),
+                )
+                yield cost.candidate("patch", {**knobs, "rounds": rounds}, terms, lower)
+
+
+def _columns(patch: Patch) -> int:
+    """The blocks that share one tile's pixels."""
+    x = patch.extents
+    return x.phases * -(-x.groups // patch.groups) * -(-x.filters // patch.warp_tile[1])
+
+
+def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: int) -> dict[str, float]:
+    target, threads, (pixels, filters) = facts.target, patch.warps * LANES, patch.warp_tile
+    blocks = _columns(patch) * -(-patch.tiles // rounds)
+    per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
+    pieces = -(-patch.places * patch.groups * patch.planes * patch.plane_channels // (patch.piece * threads))
+    loads = patch.piece // patch.image_width
+    staged = -(-patch.filter_bytes // (8 * threads))
+    jobs = patch.groups * -(-patch.pixels // pixels)
+    gathers, products = pixels // 8 * 4 // patch.run, pixels * filters // (OP_M * OP_N)
+    stores = pixels * filters / LANES / out_width
+    job = patch.steps * (3 * gathers + products + filters // OP_N + 2) + pixels * 4
+    job += int(stores * (8 + out_width * (facts.epilogue_ops + 0.5)))
+    filling = pieces * (30 + 5 * loads) + 50
+    staging = staged * (30 + 40 // min(patch.widths[1], patch.run))
+    alone = staging + rounds * (filling + -(-jobs // patch.warps) * job)
+    issued = patch.warps * (staging + rounds * filling) + rounds * jobs * job
+    shared = jobs * patch.steps * (gathers * max(1, patch.run // 2) + filters // 4 + 1)
+    shared += patch.warps * pieces * (4 + 2 * loads) + jobs * stores * 8
+    read = patch.places * patch.groups * max(patch.extents.channels * ELEMENT_BYTES, 1)
+    waits = 1 + (0 if patch.copied else pieces / patch.batch)
+    return {
+        "launch": 2.0,
+        "first_block": (staging + filling + job) / cost.CYCLES_PER_US,
+        "latency_bound": waves * (rounds * waits + staged / 4),
+        "thread_bound": waves * alone * 3 / cost.CYCLES_PER_US,
+        "issue_bound": per_sm * issued / 4 / cost.CYCLES_PER_US,
+        "shared_bound": per_sm * rounds * shared / cost.CYCLES_PER_US,
+        "multiply_bound": per_sm * rounds * jobs * patch.steps * products * 1.6 / cost.CYCLES_PER_US,
+        "cache_bound": per_sm * rounds * read / 40e3,
+        "memory_bound": facts.total_bytes / target.bytes_per_us,
+    }
+
+
+def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_width: int, draft: Draft) -> None:
+    form, sliding, output = patch.form, patch.form.sliding, output_form(patch.form)
+    pairs = list(zip(sliding.axes, patch.sides, strict=True))
+    for axis, side in pairs:
+        baked = ((axis.tap.extent, side.taps), (axis.stride, side.stride), (axis.dilation, side.dilation))
+        draft.require(size.equals(value) for size, value in baked)
+    tiles = (Loop(extent_of(sliding.images)), *(Loop(ceil_div(axis.pixel.extent, side.tile)) for axis, side in pairs))
+    channels = extent_of(sliding.channels).at_most(patch.planes * patch.plane_channels)
+    draft.require([*output.conditions, *index_conditions(output), channels, extent_of(tiles).at_most(INDEX_LIMIT // 2)])
+    draft.label = f"patch_{sliding.image.dtype}_{'x'.join(str(side.tile) for side in patch.sides)}"
+    draft.tilings += [
+        Tiling(dims_of(sliding.groups), patch.groups, patch.groups + 1),
+        Tiling(dims_of(sliding.filters), patch.warp_tile[1], patch.warp_tile[1] + 1),
+        Tiling(dims_of(sliding.channels), patch.extents.channels, patch.extents.channels, summed=True),
+        Tiling(dims_of(sliding.images), 1, 2),
+        *(Tiling(dims_of((axis.pixel,)), side.tile * side.stride, side.tile * side.stride + 1) for axis, side in pairs),
+    ]
+    blocks = (
+        Loop(ceil_div(extent_of(tiles), rounds)),
+        Loop(extent_of(sliding.phases)),
+        Loop(ceil_div(extent_of(sliding.groups), patch.groups)),
+        Loop(ceil_div(extent_of(sliding.filters), patch.warp_tile[1])),
+    )
+    params, along = draft.params(form.accesses), innermost(sliding.channels)
+    own = {"group": sliding.groups, "channel": sliding.channels}
+    places = {f"place{index}": (axis.position,) for index, axis in enumerate(sliding.axes)}
+    taps = {"phase": sliding.phases, **{f"tap{index}": (axis.tap,) for index, axis in enumerate(sliding.axes)}}
+    weights = sliding.other.mapped(lambda access: through_filter(access, sliding.axes))
+    image = Indices(params, {"sample": sliding.images, **places, **own})
+    filter_ = Indices(params, {**taps, "filter": sliding.filters, **own})
+    indices, main = Indices(params, {"block": blocks, "tile": tiles}), sliding.image.main
+    draft.launch(
+        "patch",
+        "contraction/patch.j2",
+        params,
+        blocks=extent_of(blocks),
+        threads=patch.warps * LANES,
+        shared_bytes=patch.shared_bytes,
+        resident_blocks=resident,
+        patch=patch,
+        # The places between neighbours along each axis.
+        pitches=[math.prod(side.places for side in patch.sides[index + 1 :]) for index in range(len(pairs))],
+        pixels_first=main is not None and main.stride(sliding.axes[-1].position) == ONE,
+        image=reader(draft, image, "image", sliding.image, along, patch.image_width, patch.copied),
+        weight=reader(draft, filter_, "weight", weights, along, min(patch.widths[1], patch.run)),
+        phase_split=filter_.split("phase"),
+        has_tap=[filter_.test(guard) for axis in sliding.axes for guard in axis.tap_guards],
+        splits={index: indices.split(index) for index in indices.groups},
+        starts=[params.count("start", axis.start) for axis in sliding.axes],
+        extents=[params.count("pixels", axis.pixel.extent) for axis in sliding.axes],
+        groups=params.count("groups", extent_of(sliding.groups)),
+        tiles=params.count("tiles", extent_of(tiles)),
+        rounds=rounds,
+        mma=draft.instruction("multiply_add", op),
+        finisher=finisher(draft, params, final_destination(output), out_width),
+    )
+
+
+ENGINE = Engine("patch", {"patch": 3, "warp_tile": 2, "warps": 1, "rounds": 1}, _propose)

@@ -1,0 +1,160 @@
+"""How a patch kernel cuts up a convolution, and lays its share out in shared memory."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.emit.vectors import widest_run
+from kgen.engines.contraction.grid import power_of_two
+from kgen.engines.contraction.narrow.stencil_geometry import Extents, even_share, extents_of
+from kgen.engines.contraction.operands import can_copy
+from kgen.engines.schedule import Request
+from kgen.normal.convolution import Convolution
+from kgen.normal.loops import extent_of, innermost
+
+OP_M, OP_N, OP_K = 16, 8, 16
+LANES, ELEMENT_BYTES, ZERO_BYTES = 32, 2, 16
+_MOST_FRAGMENTS = 16  # of sums, in a warp
+
+
+@dataclass(frozen=True)
+class Side:
+    """One axis of a tile."""
+
+    pixels: int  # in the whole problem
+    tile: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def places(self) -> int:
+        return (self.tile - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Patch:
+    form: Convolution
+    extents: Extents
+    images: int
+    sides: tuple[Side, ...]
+    groups: int  # in a block
+    warp_tile: tuple[int, int]  # pixels and filters; a block has just these filters
+    warps: int
+    widths: tuple[int, int]  # the widest loads along the channels of the image and of the filter
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(side.tile for side in self.sides)
+
+    @property
+    def places(self) -> int:
+        return math.prod(side.places for side in self.sides)
+
+    @property
+    def plane_channels(self) -> int:
+        """The patch is planes of [place][channel], so narrow that neighbouring pixels fall in different banks."""
+        return min(OP_K, power_of_two(self.extents.channels))
+
+    @property
+    def planes(self) -> int:
+        """For each group."""
+        return max(1, -(-self.extents.channels // self.plane_channels))
+
+    @property
+    def plane_bytes(self) -> int:
+        """Padded so that one place's channels, in plane after plane, fall in different banks too."""
+        place_bytes = self.plane_channels * ELEMENT_BYTES
+        return -(-self.places * place_bytes // 128) * 128 + max(16, place_bytes)
+
+    @property
+    def piece(self) -> int:
+        """The channels that a thread moves to the patch together."""
+        return min(8, self.plane_channels)
+
+    @property
+    def run(self) -> int:
+        """The k that a lane reads from the patch together."""
+        return min(4, self.plane_channels)
+
+    @property
+    def image_width(self) -> int:
+        return min(self.widths[0], self.piece)
+
+    @property
+    def copied(self) -> bool:
+        return self.image_width == self.piece and can_copy(self.form.sliding.image, self.piece)
+
+    @property
+    def batch(self) -> int:
+        """The pieces that a thread reads before it stores any, unless they are copied."""
+        pieces = self.places * self.groups * self.planes * self.plane_channels // self.piece
+        return even_share(-(-pieces // (self.warps * LANES)), min(8, 32 * self.image_width // self.piece))
+
+    @cached_property
+    def steps(self) -> int:
+        return -(-math.prod(side.taps for side in self.sides) * self.planes * self.plane_channels // OP_K)
+
+    @property
+    def table_bytes(self) -> int:
+        return self.steps * OP_K // self.run * 4
+
+    @property
+    def filter_bytes(self) -> int:
+        return self.groups * self.steps * OP_K * self.warp_tile[1] * ELEMENT_BYTES
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return ZERO_BYTES + self.table_bytes + self.filter_bytes + self.groups * self.planes * self.plane_bytes
+
+    @property
+    def tiles(self) -> int:
+        return self.images * math.prod(-(-side.pixels // side.tile) for side in self.sides)
+
+    @property
+    def registers(self) -> int:
+        pixels, filters = self.warp_tile
+        return 56 + pixels * filters // LANES + pixels * 3 // 8 + filters // 4
+
+    def refusal(self, shared_bytes: int) -> str | None:
+        pixels, filters = self.warp_tile
+        if pixels % OP_M or filters not in (8, 16, 32, 64) or pixels * filters > _MOST_FRAGMENTS * OP_M * OP_N:
+            return "a warp's tile is a multiple of 16 pixels by 8, 16, 32 or 64 filters, and has at most 2048 sums"
+        if self.warps > 16:
+            return "a block has at most 16 warps"
+        if self.shared_bytes > shared_bytes:
+            return f"it needs {self.shared_bytes} bytes of shared memory, and there are {shared_bytes}"
+        return None
+
+
+def patches(form: Convolution, request: Request) -> Iterator[tuple[tuple[int, int, int], Patch]]:
+    """Each with its `patch` knob: a tile's rows, its pixels in a row, and a block's groups."""
+    sliding, extents = form.sliding, extents_of(form.sliding, request)
+    image, other = (
+        widest_run(request.holds, operand.main, operand.loads.values(), innermost(sliding.channels))
+        for operand in (sliding.image, sliding.other)
+    )
+    sizes = [
+        [size(request.values) for size in (axis.pixel.extent, axis.tap.extent, axis.stride, axis.dilation)]
+        for axis in sliding.axes
+    ]
+    height, images = sizes[-2][0] if len(sizes) > 1 else 1, extent_of(sliding.images)(request.values)
+    widest = min(64, max(OP_N, power_of_two(extents.filters)))
+    warp_tiles = {(pixels, widest) for pixels in (32, 64) if pixels * widest <= 2048} | {(64, min(widest, 32))}
+    for shape in request.options("patch", _shapes(extents, height)):
+        tile = [*[1] * len(sizes), *shape[:2]][-len(sizes) :]
+        sides = tuple(Side(pixels, own, *window) for own, (pixels, *window) in zip(tile, sizes, strict=True))
+        menus = request.options("warp_tile", sorted(warp_tiles)), request.options("warps", (4, 8))
+        for warp_tile, warps in itertools.product(*menus):
+            yield shape, Patch(form, extents, images, sides, shape[2], warp_tile, warps, (image, other))
+
+
+def _shapes(extents: Extents, height: int) -> list[tuple[int, int, int]]:
+    shapes = set()
+    for pixels, widest, line_bytes in itertools.product((64, 128, 256, 512), (16, 32, 64), (64, 128)):
+        width = even_share(extents.pixels, max(widest, pixels // max(1, height)))
+        groups = even_share(extents.groups, max(1, line_bytes // max(1, extents.channels * ELEMENT_BYTES)))
+        shapes.add((even_share(height, max(1, pixels // width)), width, groups))
+    return sorted(shapes)
