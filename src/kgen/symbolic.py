@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 Values = Mapping[str, int]
 
+_REMEMBERED = 1 << 16  # candidates for one problem build the same few expressions over and over
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "+": lambda *terms: sum(terms),
     "*": lambda *factors: math.prod(factors),
@@ -29,6 +30,15 @@ class Int:
     args: tuple[Int, ...] = ()
     name: str = ""
     value: int = 0
+
+    def __post_init__(self) -> None:
+        self.__dict__["_hash"] = hash((self.op, self.args, self.name, self.value))
+
+    def __hash__(self) -> int:
+        return self.__dict__["_hash"]  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[type[Int], tuple[object, ...]]:
+        return Int, (self.op, self.args, self.name, self.value)  # a hash holds only in one process
 
     def __call__(self, values: Values) -> int:
         if self.op == "var":
@@ -81,17 +91,24 @@ class Int:
         )
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
 def var(name: str) -> Int:
     return Int("var", name=name)
 
 
 def lift(value: Int | int) -> Int:
-    return value if isinstance(value, Int) else Int("const", value=value)
+    return value if isinstance(value, Int) else _const(value)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
+def _const(value: int) -> Int:
+    return Int("const", value=value)
 
 
 ZERO, ONE = lift(0), lift(1)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def _apply(op: str, *operands: Int | int) -> Int:
     args = [lift(operand) for operand in operands]
     if all(arg.is_const for arg in args):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-import ml_dtypes
 import numpy as np
 
 from kgen.plan import WORKSPACE, Choice, Launch, Pointer, ScalarArgument, TensorMap, plan_values
@@ -52,6 +51,8 @@ class Device(Protocol):
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    import ml_dtypes  # slow to load, and a build that runs nothing does without it
+
     return np.dtype(getattr(ml_dtypes, dtype.numpy, dtype.numpy))
 
 

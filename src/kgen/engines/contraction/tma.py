@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from kgen.normal.loops import Access, Group, extent_of, innermost
 from kgen.plan import Pointer, TensorMap
@@ -52,7 +53,7 @@ class Slot:
     def loaded_bytes(self) -> int:
         return self.planes * self.boxes * self.box_bytes
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return -(-self.loaded_bytes // SWIZZLE_PERIOD) * SWIZZLE_PERIOD
 

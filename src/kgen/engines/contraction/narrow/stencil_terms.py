@@ -28,6 +28,8 @@ def _touched(geometry: Geometry, request: Request, access: Access | None, pixel:
     loops = (*map(innermost, (sliding.groups, sliding.filters, sliding.channels)), pixel)
     strides = [access.stride(loop)(request.values) * access.dtype.bits / 8 for loop in loops]
     offsets = set()
+    group_step, filter_step = strides[0] * (columns if geometry.depthwise else 1), strides[1] * columns
+    channel_step, strip_step = strides[2] * channels, strides[3] * pixels * step
     for lane in range(request.target.lanes):
         strip, unit = divmod(lane, geometry.threads[0])
         group, filter_, channel = (
@@ -35,13 +37,7 @@ def _touched(geometry: Geometry, request: Request, access: Access | None, pixel:
             unit // channel_chunks % filters,
             unit % channel_chunks,
         )
-        at = (
-            group * (columns if geometry.depthwise else 1),
-            filter_ * columns,
-            channel * channels,
-            strip * pixels * step,
-        )
-        offsets.add(sum(index * stride for index, stride in zip(at, strides, strict=True)) // size)
+        offsets.add((group * group_step + filter_ * filter_step + channel * channel_step + strip * strip_step) // size)
     return len(offsets)
 
 
