@@ -213,7 +213,7 @@ def execute(answer, **options):
 
 def test_what_runs_out_of_memory_is_tried_alone_and_timing_is_always_alone(built):
     def answer(function, task):
-        return tasks.OutOfMemory("") if function is tasks.check_problem and task.gpu_share < WHOLE_GPU else {}
+        return tasks.OutOfMemory("") if function is tasks.check_problem and not task.evicts else {}
 
     checks = [(tasks.check_problem, False), (tasks.check_edges, False), (tasks.check_problem, True)]
     assert execute(answer) == [*checks, (tasks.time_check, True)]

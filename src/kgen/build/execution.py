@@ -136,21 +136,21 @@ class Execution:
             needed = 1 if step.function is check_edges else 1 + _COPIES * step.chosen.work.bytes
             self._submit(step, min(WHOLE_GPU, needed / max(1, self._settings.machine.gpu_bytes // 2)))
 
-    def _submit(self, step: Step, gpu_share: float) -> None:
+    def _submit(self, step: Step, gpu_share: float, evicts: bool = False) -> None:
         problem, compiled = step.run.problem, self.outcomes.compiled[step.chosen.source]
         on_gpu = self._settings.device == "gpu"
         kernel = replace(problem.program.kernel, sizes=(), schedules=())
         check = Check("gpu" if on_gpu else "cpu", kernel, step.chosen.packed, problem.sizes, problem.scalars)
         inputs = compiled.entries if isinstance(compiled, Compiled) else ()
         function = functools.partial(run_on_device, step.function)
-        task = Task(function, check, self._settings.limit_s, gpu_share * on_gpu, inputs)
+        task = Task(function, check, self._settings.limit_s, gpu_share * on_gpu, inputs, evicts)
         self._submitted[task] = step
         self._pool.submit(task)
 
     def _finish(self, task: Task, result: Fields | Error) -> None:
         step = self._submitted.pop(task)
-        if isinstance(result, OutOfMemory) and 0 < task.gpu_share < WHOLE_GPU:
-            self._submit(step, WHOLE_GPU)
+        if isinstance(result, OutOfMemory) and task.gpu_share and not task.evicts:
+            self._submit(step, WHOLE_GPU, evicts=True)
             return
         step.result = raise_if_fatal(result)
         if step.key and isinstance(result, Error):

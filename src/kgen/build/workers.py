@@ -32,6 +32,7 @@ class Task:
     limit_s: float = math.inf
     gpu_share: float = 0.0  # of the card's memory; tasks run side by side while their shares fit
     inputs: tuple[Path, ...] = ()  # entries of the cache that it reads
+    evicts: bool = False  # idle workers end first, which frees the GPU memory that they hold
 
 
 class Pool(Protocol):
@@ -63,6 +64,9 @@ class _Lane:
         while self.waiting and len(self.busy) < self.width:
             if self.busy and sum(task.gpu_share for task in (self.waiting[0], *self.busy.values())) > WHOLE_GPU:
                 return
+            if self.waiting[0].evicts:
+                _stop(self.idle)
+                self.idle.clear()
             worker = self.idle.pop() if self.idle else _start()
             task = self.busy[worker] = self.waiting.popleft()
             worker.deadline = None

@@ -1,5 +1,6 @@
 """The `kgen` command. Each module in `commands` has a `command`, and imports what it needs only when that runs."""
 
+import gc
 import importlib
 import pkgutil
 import sys
@@ -40,6 +41,7 @@ def application() -> typer.Typer:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # specs become many small objects that all live to the end
     warnings.formatwarning = lambda message, category, filename, lineno, line=None: f"warning: {message}\n"
     try:
         application()(prog_name="kgen")
