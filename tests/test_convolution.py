@@ -20,7 +20,8 @@ LAYOUTS = {
     "first": ("n, g, c, {image}", "g, k, c, {taps}", "n, g, k, {convolved}"),
 }
 AWKWARD = "n=2, h=9, w=11, r=3, s=3, stride=(2, 1), dilation=(1, 2), pad=((1, 0), (2, 3))"
-IM2COL, FOLDED, STENCIL = "engine=wgmma, loader=im2col", "engine=wgmma, loader=folded", "engine=stencil"
+IM2COL, FOLDED, MERGED = (f"engine=wgmma, loader={name}" for name in ("im2col", "folded", "merged"))
+STENCIL, PATCH = "engine=stencil", "engine=patch"
 
 
 def conv(direction, size, schedule="", layout="last", t="f16", out=None, rank=2):
@@ -110,7 +111,25 @@ def test_the_stencil(device, direction, size, strip, layout, target):
         validate(device, problem.program, choice, problem.sizes, problem.scalars)
 
 
-@pytest.mark.parametrize("schedule", ["engine=mma", f"{IM2COL}, stages=3", f"{FOLDED}, stages=3", STENCIL])
+@pytest.mark.parametrize(
+    ("direction", "layout", "size", "knobs"),
+    [
+        ("forward", "last", "g=3, c=8, k=4", "patch=4x5x2, warp_tile=16x8, rounds=2"),
+        ("forward", "first", "g=1, c=3, k=72", "patch=3x11x1, warp_tile=32x64"),
+        ("forward", "groups", "g=2, c=1, k=16", "patch=8x8x1, warp_tile=64x16"),
+        ("data", "last", "g=2, c=24, k=40", "patch=2x16x2, warp_tile=32x32"),
+    ],
+)
+def test_the_patch_engine(device, direction, layout, size, knobs):
+    check(device, conv(direction, f"{AWKWARD}, {size}", f"{PATCH}, {knobs}", layout))
+
+
+@pytest.mark.parametrize("size", ["g=8, c=16, k=8", "g=32, c=1, k=1"])
+def test_small_groups_share_a_tile_in_backward_weight(device, size):
+    check(device, conv("weight", f"{AWKWARD}, {size}", f"{MERGED}, stages=3"))
+
+
+@pytest.mark.parametrize("schedule", ["engine=mma", f"{IM2COL}, stages=3", f"{FOLDED}, stages=3", STENCIL, PATCH])
 def test_operands_and_results_are_expressions(device, schedule):
     # The padding is zero after the operand's expression, not before it.
     check(
@@ -150,7 +169,7 @@ def test_a_window_past_the_limits_of_tma_takes_another_loader(device, rank, fits
     check(device, conv("forward", outside, rank=rank), edges=False)
 
 
-@pytest.mark.parametrize("schedule", ["engine=mma", IM2COL, STENCIL])
+@pytest.mark.parametrize("schedule", ["engine=mma", IM2COL, f"{IM2COL}, pingpong=yes", STENCIL, PATCH])
 def test_pixels_that_no_tap_reaches_are_zero_whatever_the_gradient_holds(device, schedule):
     ((problem, choice),) = choices(conv("data", "n=1, g=1, c=16, k=16, h=6, w=7, r=1, s=1, stride=2", schedule))
     x = compute(device, problem, choice, y=np.full((1, 3, 4, 1, 16), np.inf), f=np.ones((1, 16, 1, 1, 16)))["x"]
@@ -159,7 +178,7 @@ def test_pixels_that_no_tap_reaches_are_zero_whatever_the_gradient_holds(device,
     np.testing.assert_array_equal(x, expected)
 
 
-@pytest.mark.parametrize("schedule", [IM2COL, FOLDED, STENCIL])
+@pytest.mark.parametrize("schedule", [IM2COL, FOLDED, STENCIL, PATCH])
 def test_a_nan_reaches_only_the_windows_and_the_group_that_hold_it(device, schedule):
     ((problem, choice),) = choices(conv("forward", "n=1, g=2, c=8, k=8, w=12, s=3", schedule, rank=1))
     x = np.ones((1, 12, 2, 8))
@@ -170,7 +189,7 @@ def test_a_nan_reaches_only_the_windows_and_the_group_that_hold_it(device, sched
     np.testing.assert_array_equal(y, expected)
 
 
-@pytest.mark.parametrize("schedule", [IM2COL, f"{STENCIL}, strip=4x2x2"])
+@pytest.mark.parametrize("schedule", [IM2COL, MERGED, f"{STENCIL}, strip=4x2x2"])
 def test_a_nan_that_no_window_holds_stays_out_of_the_filters_gradient(device, schedule):
     ((problem, choice),) = choices(conv("weight", "n=1, g=2, c=8, k=8, w=12, s=3, stride=2", schedule, rank=1))
     x = np.ones((1, 12, 2, 8))
@@ -181,7 +200,7 @@ def test_a_nan_that_no_window_holds_stays_out_of_the_filters_gradient(device, sc
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("empty", ["n=0, c=2, k=3", "n=2, c=0, k=3", "n=2, c=2, k=0"])
 def test_nothing_to_compute(device, direction, empty):
-    for schedule in ("", STENCIL):
+    for schedule in ("", STENCIL, *[PATCH] * (direction != "weight")):
         ((problem, choice),) = choices(conv(direction, f"g=1, w=5, s=3, pad=1, {empty}", schedule, rank=1))
         validate(device, problem.program, choice, problem.sizes, problem.scalars)
 

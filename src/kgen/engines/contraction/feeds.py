@@ -56,6 +56,7 @@ class Wiring:
     depth: int | None = None  # a tile's k, if the feeds depend on it
     walk: Walk | None = None  # the feeds then take a `Walk` for k
     box_rows: Mapping[str, int] = field(default_factory=dict)  # for a or b, if it comes in whole boxes of so many rows
+    line_cycles: Mapping[str, float] = field(default_factory=dict)  # for a or b, if TMA's rate of lines may limit it
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.feeds import Feed, Wiring, matrix_feed, wirings
 from kgen.engines.contraction.grid import power_of_two
-from kgen.engines.contraction.im2col import ImageFeed, window_conditions
+from kgen.engines.contraction.im2col import ImageFeed, inside_share, window_conditions
+from kgen.engines.contraction.merged_groups import merged
 from kgen.engines.contraction.sources import Source, in_place, packing_of
 from kgen.engines.contraction.taps import MAX_CHANNELS, FilterFeed, TapWalk
 from kgen.engines.contraction.tma import SWIZZLE_BYTES
@@ -31,7 +32,7 @@ from kgen.normal.windows import pointwise
 from kgen.symbolic import ONE, Int, ceil_div, lift, product, round_up
 from kgen.tables.dtypes import F32, DType
 
-LOADERS = ("im2col", "folded", "matrix")
+LOADERS = ("im2col", "folded", "merged", "matrix")
 _MOST_FOLDED = 32  # channels
 
 
@@ -89,8 +90,13 @@ def _setting(form: Convolution, arithmetic: Arithmetic, request: Request, loader
         return None
     if not request.holds(conditions):
         return None
-    chosen = _folded(setting) if loader == "folded" else setting
+    chosen = _folded(setting) if loader == "folded" else _merged(setting) if loader == "merged" else setting
     return chosen if chosen and request.holds(window_conditions(chosen.sliding.axes)) else None
+
+
+def _merged(setting: _Setting) -> _Setting | None:
+    found = merged(setting.sliding, SWIZZLE_BYTES // setting.types[0].bytes, setting.request.values)
+    return found and replace(setting, sliding=found[0], conditions=(*setting.conditions, *found[1]))
 
 
 def _folded(setting: _Setting) -> _Setting | None:
@@ -175,6 +181,18 @@ def _filter_feed(setting: _Setting, batch: Group) -> Feed:
     return FilterFeed(Source(sliding.other, straight, packing), *common, True)
 
 
+def _line_cycles(setting: _Setting, elements: int) -> dict[str, float]:
+    """What TMA spends on each line of the image, measured on an H100. It writes zeros far slower than it copies."""
+    values, sliding = setting.request.values, setting.sliding
+    channels, line_bytes = extent_of(sliding.channels)(values), min(SWIZZLE_BYTES, elements * setting.types[0].bytes)
+    inside = (
+        math.prod(inside_share(axis, values) for axis in sliding.axes) * channels / (channels + -channels % elements)
+    )
+    # A folded line starts anywhere in a sector.
+    cycles = 1.5 + line_bytes / 52 + (1 - inside) * line_bytes / 28 + 1.5 * bool(setting.fold)
+    return {"a" if setting.image_first else "b": cycles}
+
+
 def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
     """Forward and backward data. A step is a block of channels under one tap."""
     sliding, request = setting.sliding, setting.request
@@ -190,7 +208,14 @@ def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
         form = _form(setting, sliding.epilogue, batch, sliding.images + sliding.pixels, (k,), image[1])
         feeds = (image[0], _filter_feed(setting, batch))
         a, b = feeds if setting.image_first else feeds[::-1]
-        yield Wiring(form, a, b, depth=depth, walk=TapWalk(sliding.axes, channels, batch))
+        yield Wiring(
+            form,
+            a,
+            b,
+            depth=depth,
+            walk=TapWalk(sliding.axes, channels, batch),
+            line_cycles=_line_cycles(setting, depth),
+        )
 
 
 def _summing_pixels(setting: _Setting) -> Iterator[Wiring]:
@@ -218,7 +243,9 @@ def _summing_pixels(setting: _Setting) -> Iterator[Wiring]:
     other = sliding.other.mapped(merger.access)
     feeds = (image[0], matrix_feed(form, other, filters, setting.types[1], setting.other_planes, request))
     a, b = feeds if setting.image_first else feeds[::-1]
-    yield Wiring(form, a, b, box_rows={"a" if setting.image_first else "b": line})
+    yield Wiring(
+        form, a, b, box_rows={"a" if setting.image_first else "b": line}, line_cycles=_line_cycles(setting, line)
+    )
 
 
 def _form(

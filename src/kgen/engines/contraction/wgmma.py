@@ -130,7 +130,10 @@ def _candidates(
             else:
                 terms = terms_of(geometry, facts, store, stages, parts, tiles)
                 yield cost.candidate(
-                    "wgmma", knobs, terms, functools.partial(_lower, geometry, facts, store, stages, parts)
+                    "im2col" if geometry.wiring.line_cycles else "wgmma",
+                    knobs,
+                    terms,
+                    functools.partial(_lower, geometry, facts, store, stages, parts),
                 )
 
 

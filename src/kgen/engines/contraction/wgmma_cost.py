@@ -18,7 +18,10 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         facts.epilogue_ops * (parts == 1)
         + {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "staged": 2 + 14 / store.width}[store.kind]
     )
+    # A store that is not contiguous along n splits its index into loops for every element.
+    per_element += 12 * (len(geometry.wiring.form.n) > 1 and parts == 1) / store.width
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
+    line_cycles = sum(x.lines * x.boxes * geometry.wiring.line_cycles.get(x.name, 0) for x in (geometry.a, geometry.b))
     exposed = 1 if geometry.pingpong else waves
     slabs = geometry.slabs(stages, store, target.shared_bytes)
     buffered = (slabs + geometry.held_slabs(store, slabs)) * store.slab_bytes * 4 * geometry.sharing
@@ -47,6 +50,7 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
         "ending_bound": waves * ending,
         "latency_bound": waves * steps / (stages - 1) * 0.7,
+        "lines_bound": waves * steps * line_cycles / cost.CYCLES_PER_US,
         "steps_bound": waves * steps * 0.08,
         "cache_bound": loaded / 50e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,

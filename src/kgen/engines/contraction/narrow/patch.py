@@ -21,7 +21,7 @@ from kgen.plan import Tiling
 from kgen.symbolic import ONE, ceil_div
 from kgen.tables.matrix import MatrixInstruction, instructions_for
 
-_MOST_CHANNELS = 32  # on the narrower side of a group
+_MOST_CHANNELS = 64  # on the narrower side of a group
 
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
