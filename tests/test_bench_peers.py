@@ -55,6 +55,7 @@ CASES = [
     ("conv", "x: f32[n, c, w]; f: f32[k, c, s]; out y: f32[n, k, q] = conv(x, f); size n=2, c=3, w=9, k=4, s=3"),
     ("", f"x: bf16[a, b, c]; out y: bf16[c, a, b] = x; {ABC}"),
     ("", f"x: f16[a, b, c]; m: f16[b, c]; out y: f16[a, b, c] = softmax(x * 0.5 + m over a, c); {ABC}"),
+    ("", "x: f16[n]; hi: f32 = 3e38; out y: f16[n] = clamp(x, 0, hi); size n=50"),
     ("rms_norm", f"{ROWS}; out y: f16[t, d] = x * rsqrt(mean(x * x over d) + 1e-6) * g + b"),
     ("layer_norm", f"{ROWS}; out y: f16[t, d] = (x - mean(x over d)) * rsqrt(var(x over d) + 1e-5) * g + b"),
     ("layer_norm", f"{ROWS}; let c = x - mean(x over d); out y: f16[t, d] = b + g * c / sqrt(mean(c * c over d) + 1)"),

@@ -12,8 +12,13 @@ from kgen.model.program import Program
 from kgen.tables.dtypes import TF32, DType
 
 _ROUNDINGS = 8  # eager PyTorch rounds to the data's type after every step
-_SUMS = 400  # roundoffs of the accumulator; cuDNN's Winograd and FFT algorithms come within a tenth of it
+_SUMS = 400  # roundoffs of f32 or f64, for long sums in another order, and for cuDNN's Winograd and FFT algorithms
 _CHUNK = 1 << 26
+
+
+def is_comparable(program: Program) -> bool:
+    """The low bits that `wrap` keeps of a product are those that a stand-in rounds away."""
+    return not (stand_ins(program) and any(isinstance(node, Cast) and node.wraps for node in program.nodes))
 
 
 def tolerance(program: Program) -> float:

@@ -58,7 +58,7 @@ def _entries(
     expected = [first[tensor.name].clone() for tensor in program.outputs]
     for peer in peers_of(program, check.sizes, check.scalars, first, compiled):
         record: dict[str, Any] = {"name": peer.name, "role": peer.role, "calls": peer.calls}
-        if peer.role != "bare":
+        if peer.role != "bare" and agreement.is_comparable(program):
             for name, content in previous.items():
                 first[name].copy_(content)
             difference = agreement.difference(program, expected, peer.run(first))

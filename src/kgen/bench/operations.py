@@ -96,7 +96,11 @@ def apply(function: Function, args: Sequence[Any]) -> Any:
     if call is None:
         raise NotImplementedError(f"PyTorch has no {function.name}")
     # PyTorch stores fp8, and does no arithmetic in it.
-    return call(*(x.half() if torch.is_tensor(x) and x.is_floating_point() and x.itemsize == 1 else x for x in args))
+    args = [x.half() if torch.is_tensor(x) and x.is_floating_point() and x.itemsize == 1 else x for x in args]
+    # It refuses a bound that the tensor's type cannot hold, such as f32's largest value beside f16 data.
+    floats = [x.dtype for x in args if torch.is_tensor(x) and x.is_floating_point()]
+    limit = max((torch.finfo(dtype).max for dtype in floats), default=math.inf)
+    return call(*(x * math.inf if _numbers(x) and abs(x) > limit else x for x in args))
 
 
 def reduce(node: Reduce, x: Any, axes: list[int], wide: bool) -> Any:
