@@ -96,3 +96,11 @@ def test_wide_outputs_leave_by_tma(device, tile):
         f"engine=wgmma, tile={tile}, pingpong=no, split=1, stages=7", "f16 f16 f32", size="b=9, m=72, n=84, k=40"
     )
     assert "tma_store_3d" in check(device, spec, edges=False)[0].instance.body
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]])
+@pytest.mark.parametrize(("tile", "size"), [("128x128x64", "m=132, n=136, k=200"), ("64x32x32", "m=67, n=35, k=131")])
+def test_producers_split_f32_themselves(device, layout, tile, size):
+    spec = linear(f"engine=wgmma, loader=gather, tile={tile}, split=1, stages=2", "f32 f32 f32", layout, f"b=2, {size}")
+    (choice,) = check(device, spec, edges=False)
+    assert len(choice.plan.launches) == 1

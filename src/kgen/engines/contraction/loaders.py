@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.feeds import Feed, Wiring, matrix_feed, wirings
+from kgen.engines.contraction.gather import gathered
 from kgen.engines.contraction.grid import power_of_two
 from kgen.engines.contraction.im2col import ImageFeed, inside_share, window_conditions
 from kgen.engines.contraction.merged_groups import merged
@@ -32,7 +33,7 @@ from kgen.normal.windows import pointwise
 from kgen.symbolic import ONE, Int, ceil_div, lift, product, round_up
 from kgen.tables.dtypes import F32, DType
 
-LOADERS = ("im2col", "folded", "merged", "matrix")
+LOADERS = ("im2col", "folded", "merged", "matrix", "gather")
 _MOST_FOLDED = 32  # channels
 
 
@@ -70,9 +71,11 @@ class _Setting:
 
 def loaders(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
     for loader in request.options("loader", LOADERS):
-        named = {"loader": loader} if isinstance(form, Convolution) else {}
+        named = {"loader": loader} if isinstance(form, Convolution) or arithmetic.split else {}
         if loader == "matrix":
             yield from (replace(wiring, knobs=named) for wiring in wirings(form, arithmetic, request))
+        elif loader == "gather":
+            yield from gathered(form, arithmetic, request)
         elif isinstance(form, Convolution) and (setting := _setting(form, arithmetic, request, loader)):
             found = _summing_pixels(setting) if form.sliding.sums_pixels else _summing_taps(setting)
             yield from (replace(wiring, knobs=named) for wiring in found)

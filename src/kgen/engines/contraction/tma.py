@@ -50,8 +50,12 @@ class Slot:
         return self.lines * self.line_bytes
 
     @property
+    def plane_bytes(self) -> int:
+        return self.boxes * self.box_bytes
+
+    @property
     def loaded_bytes(self) -> int:
-        return self.planes * self.boxes * self.box_bytes
+        return self.planes * self.plane_bytes
 
     @cached_property
     def bytes(self) -> int:

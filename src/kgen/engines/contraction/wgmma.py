@@ -14,7 +14,7 @@ from kgen.engines.contraction.loaders import LOADERS, loaders
 from kgen.engines.contraction.row_sums import row_sums, row_sums_refusal
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.contraction.wgmma_cost import terms_of
-from kgen.engines.contraction.wgmma_geometry import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Geometry
+from kgen.engines.contraction.wgmma_geometry import Geometry
 from kgen.engines.contraction.wgmma_stores import Store, store_of, tma_store
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
@@ -93,7 +93,9 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
         assert isinstance(arithmetic, Arithmetic)
         wirings = list(loaders(turned, arithmetic, request))
         if not wirings:
-            yield Rejection({"swap": swap}, "that loader does not take this problem's window, channels or types")
+            yield Rejection(
+                {"swap": swap}, "that loader does not take this problem's layout, window, channels or types"
+            )
         for wiring in wirings:
             facts = facts_of(wiring.form, request)
             for geometry, tiles in _geometries(wiring, arithmetic, facts, request):
@@ -143,7 +145,7 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
     begin(draft, form, engine, geometry.tile, min(parts, 2) * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
     sums = destination(draft, form, parts)
-    params = draft.params(sums.accesses)
+    params = draft.params([*sums.accesses, *(form.accesses if geometry.gathering else ())])
     feeds = [geometry.wiring.a.lower(draft, params, geometry.a), geometry.wiring.b.lower(draft, params, geometry.b)]
     rows, columns = ceil_div(extent_of(form.m), block_m * geometry.cluster), ceil_div(extent_of(form.n), block_n)
     band = maximum(1, minimum(rows, math.ceil(_BAND_ROWS / (block_m * geometry.cluster))))
@@ -167,7 +169,6 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         store=store,
         slabs=slabs,
         held=geometry.held_slabs(store, slabs),
-        registers=(CONSUMER_REGISTERS, PRODUCER_REGISTERS),
         products=SPLIT_PRODUCTS,
         wgmma=draft.instruction("multiply_add", instruction),
         feeds=feeds,

@@ -27,6 +27,7 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
     buffered = (slabs + geometry.held_slabs(store, slabs)) * store.slab_bytes * 4 * geometry.sharing
     tile_bytes = block_m * block_n * (4 if parts > 1 else geometry.wiring.form.epilogue.stores[0].dtype.bytes)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
+    gathered = sum(slot.rows * block_k for slot in geometry.gathering)
     feeds = (geometry.wiring.a, geometry.wiring.b)
     return {
         "launch": 2.5,
@@ -54,6 +55,9 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "steps_bound": waves * steps * 0.08,
         "cache_bound": loaded / 50e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
+        # A gathering producer waits for its loads and then splits them, with nothing to overlap either.
+        "gather_bound": waves * steps * (0.8 + gathered / 12e3) * bool(gathered),
+        "gather_energy": waves * steps * gathered / 100e3,
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **cost.combine_terms(facts, parts),

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.feeds import Wiring
+from kgen.engines.contraction.gather import GatherFeed
 from kgen.engines.contraction.tma import Slot
 from kgen.engines.contraction.wgmma_stores import Store
 
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40  # with two consumers; together they fill the register file
 BARRIER_BYTES = 16  # for each stage
 _OTHER_REGISTERS = 36
 
@@ -35,7 +35,29 @@ class Geometry:
     @property
     def threads(self) -> int:
         # Registers move between whole warpgroups, and only two consumers need them to.
-        return 384 if self.consumers == 2 else 160
+        return 384 if self.consumers == 2 else 256 if self.gathering else 160
+
+    @cached_property
+    def gathering(self) -> tuple[Slot, ...]:
+        """The slots that the producers fill themselves."""
+        pairs = ((self.a, self.wiring.a), (self.b, self.wiring.b))
+        return tuple(slot for slot, feed in pairs if isinstance(feed, GatherFeed))
+
+    @property
+    def tma_bytes(self) -> int:
+        return sum(slot.loaded_bytes for slot in (self.a, self.b) if slot not in self.gathering)
+
+    @property
+    def arrivals(self) -> int:
+        """At a stage's barrier, before it is full: the thread that issues TMA, and each warp that gathers."""
+        return (self.tma_bytes > 0) + 4 * bool(self.gathering)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """A consumer's and a producer's. Two of the one and one of the other fill the register file."""
+        if not self.gathering:
+            return 232, 40
+        return (200, 104) if self.tile[1] * self.tile[2] > 4096 else (208, 88)
 
     @cached_property
     def a(self) -> Slot:
@@ -87,9 +109,11 @@ class Geometry:
             return f"this loader fills a multiple of {self.b.box_rows} of a tile's n"
         if self.b.lines % (8 * self.cluster):
             return "each block of a cluster loads a multiple of 8 lines of b"
+        if self.gathering and (self.cluster > 1 or any(slot.rows not in (16, 32, 64, 128) for slot in self.gathering)):
+            return "it gathers tiles whose sides are powers of two up to 128, and with no cluster"
         sums = self.blocks_m * block_n // 2 * (2 if self.arithmetic.promotes else 1)
         pieces = self.blocks_m * block_k * 3 // 4 if self.arithmetic.split else 0
         extras = 16 * len(self.wiring.form.epilogue.loads) if sums > 160 else 0
-        if sums + pieces + extras + _OTHER_REGISTERS > CONSUMER_REGISTERS:
+        if sums + pieces + extras + _OTHER_REGISTERS - 12 * bool(self.gathering) > self.registers[0]:
             return "a consumer's share of the tile does not fit its registers"
         return None
