@@ -62,7 +62,8 @@ class Rewriter:
         for node in walk([root], stop=self._results.__contains__):
             if node not in self._results:
                 args = tuple(self._results[arg] for arg in node.args)
-                self._results[node] = self._rule(self, self.shared(replace(node, args=args)) if args else node)
+                rebuilt = self.shared(replace(node, args=args)) if args or isinstance(node, Extent) else node
+                self._results[node] = self._rule(self, rebuilt)
         return self._results[root]
 
     def shared(self, node: N) -> N:

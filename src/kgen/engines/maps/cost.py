@@ -78,7 +78,18 @@ def arithmetic(roots: Iterable[Node], within: frozenset[Node] | None = None) -> 
     """About how many instructions the roots take for one element."""
     nodes = walk(roots, stop=lambda node: within is not None and node not in within)
     steps = (node for node in nodes if node.args and (within is None or node in within))
-    return sum(max(1, int(node.function.roundoffs)) if isinstance(node, Apply) else 1 for node in steps)
+    return sum(map(_instructions, steps))
+
+
+def _instructions(node: Node) -> int:
+    """A function's error bound is a fair guide to its length. In f64 the long ones take many more terms."""
+    length = int(node.function.roundoffs) if isinstance(node, Apply) else 1
+    return 1 if length <= 1 else length * (12 if node.dtype.bits == 64 else 1 if length <= 2 else 2)
+
+
+def working_registers(nodes: Iterable[Node]) -> int:
+    """What the longest function needs for itself."""
+    return min(64, max(map(_instructions, nodes), default=0) // 8 * 12)
 
 
 def memory_bytes(accesses: Iterable[Access], values: Values) -> float:

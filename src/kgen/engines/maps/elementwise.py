@@ -34,6 +34,7 @@ class _Schedule:
 def propose(nest: Nest, request: Request) -> Answers:
     target, values, count = request.target, request.values, nest.volume(request.values)
     operations = cost.arithmetic(store.value for store in nest.stores)
+    spare = 24 + cost.working_registers(nest.nodes)
     for width in request.options("width", widths(nest, values)):
         run = Run("index", width, Ends.RAGGED if count % width else Ends.EVEN)
         moves = [cost.move_of(request, access, {"index": nest.kept}, run) for access in nest.accesses]
@@ -45,7 +46,10 @@ def propose(nest: Nest, request: Request) -> Answers:
         held = sum(move.registers for move in moves[: len(nest.loads)])
         for threads in request.options("threads", (256, 128)):
             for unroll in request.options("unroll", (1, 2, 4, 8)):
-                schedule, registers = _Schedule(threads, width, unroll), 24 + unroll * held + (operations > 0) * width
+                schedule, registers = (
+                    _Schedule(threads, width, unroll),
+                    unroll * held + (operations > 0) * width + spare,
+                )
                 reason = cost.block_refusal(target, threads, width) or cost.register_refusal(target, threads, registers)
                 if reason or max(width, unroll) > MAX_WIDTH:
                     yield Rejection(vars(schedule), reason or f"width and unroll are at most {MAX_WIDTH}")

@@ -162,7 +162,7 @@ def _work(
         return cost.window(axes.a, along_a, values) | cost.window(axes.b, along_b, values)
 
     instructions = 30.0 + schedule.each * cost.arithmetic(store.value for store in nest.stores)
-    lines, registers = 0.0, 32
+    lines, registers = 0.0, 32 + cost.working_registers(nest.nodes)
     for access in nest.accesses:
         is_turned = access in turned
         run = Run("a", schedule.widths[0]) if is_turned else Run("b", schedule.widths[1])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kgen.engines.maps.accessors import Ends, Run
 from kgen.engines.schedule import YES_NO, Knobs
-from kgen.model.graph import Node, walk
+from kgen.model.graph import Node, uncast, walk
 from kgen.normal.folds import Fold, in_two_sweeps
 from kgen.normal.loops import Access, extent_of, innermost
 from kgen.normal.nest import Nest, Store, largest
@@ -105,6 +105,17 @@ def sweeps_of(nest: Nest) -> list[list[Node]]:
     """What each sweep through a row computes: the operands of each level's folds, and last the outputs, if any."""
     outputs = [store.value for store in swept_stores(nest)]
     return [[arg for fold in level for arg in fold.args] for level in nest.levels] + [outputs] * bool(outputs)
+
+
+def carried_values(nest: Nest) -> list[list[Node]]:
+    """After each sweep through a row that is held: what has been found so far, and later sweeps need."""
+    sweeps, found, carried = sweeps_of(nest), set[Node](), []
+    for index, roots in enumerate(sweeps):
+        found.update(nest.varying.intersection(walk(roots, stop=lambda node: node not in nest.varying)))
+        later = (root for rest in sweeps[index + 1 :] for root in rest)
+        needed = walk(later, stop=lambda node: node in found or node not in nest.varying)
+        carried.append(list(dict.fromkeys(uncast(node) for node in needed if node in found)))
+    return carried
 
 
 def swept_loads(nest: Nest, roots: list[Node]) -> list[Node]:

@@ -7,7 +7,14 @@ from kgen.engines.draft import Draft
 from kgen.engines.maps.accessors import Accessors, Ends
 from kgen.engines.maps.body import Fetch, fetches
 from kgen.engines.maps.sequence import announce
-from kgen.engines.reductions.geometry import Geometry, is_shared_by_rows, sweeps_of, swept_loads, swept_stores
+from kgen.engines.reductions.geometry import (
+    Geometry,
+    carried_values,
+    is_shared_by_rows,
+    sweeps_of,
+    swept_loads,
+    swept_stores,
+)
 from kgen.model.graph import Const, Node, Param, walk
 from kgen.normal.folds import Fold, Member
 from kgen.normal.loops import Group, dims_of, extent_of
@@ -43,7 +50,8 @@ class _Writer:
         self._rows: dict[Node, str] = dict(accessors.extents(nest.nodes, geometry.row_run.width))
         self._spread: dict[Node, str] = {}
         self._states: dict[Node, str] = {}
-        self._held: list[Node] = []
+        self._held: dict[Node, str] = {}  # arrays with a run for each slot
+        self._carried = iter(carried_values(nest))
         self.shared_bytes = 0
 
     def _name(self, node: Node) -> str:
@@ -73,7 +81,7 @@ class _Writer:
     def _sweep(self, roots: list[Node], early: list[Node]) -> tuple[list[str], list[Fetch], list[str]]:
         """The code that leaves root number n of a run in `v<n>`. The `early` loads start ahead of it."""
         nest, accessors, run = self._nest, self._accessors, self._geometry.run
-        reached = walk(roots, stop=lambda node: node not in nest.varying)
+        reached = walk(roots, stop=lambda node: node in self._held or node not in nest.varying)
         fixed = [node for node in reached if node not in nest.varying and not isinstance(node, Const | Param)]
         before = self._row_values(fixed)
         for node in (node for node in fixed if node not in self._spread):
@@ -82,13 +90,18 @@ class _Writer:
                 self._spread[node] = f"spread{len(self._spread)}"
                 before.append(f"const auto {self._spread[node]} = repeat<WIDTH>({self._rows[node]});")
         fetched = [node for node in early if node not in self._held]
-        held = self._held + fetched
-        self._held = held if self._geometry.schedule.keep else []
-        late = [node for node in swept_loads(nest, roots) if node not in held]
+        held = self._held | {node: accessors.name(node) for node in fetched}
+        late = [node for node in reached if node in nest.loads and node in nest.varying and node not in held]
         lines = [f"const {fetch.type} {fetch.name} = {fetch.call};" for fetch in fetches(accessors, late, run)]
-        vectors = {node: accessors.name(node) for node in late} | {x: f"{accessors.name(x)}[slot]" for x in held}
-        results = {f"v{index}": node for index, node in enumerate(roots)}
+        vectors = {node: accessors.name(node) for node in late} | {x: f"{name}[slot]" for x, name in held.items()}
+        left = [node for node in next(self._carried) if node not in held] if self._geometry.schedule.keep else []
+        results = {f"v{index}": node for index, node in enumerate(roots + [x for x in left if x not in roots])}
         lines += vector_code(results, vectors | self._spread, run.width, accessors.params)
+        for node in left:
+            held[node] = f"held{len(held)}"
+            before.append(f"Vec<{node.dtype}, WIDTH> {held[node]}[SLOTS];")
+            lines.append(f"{held[node]}[slot] = v{list(results.values()).index(node)};")
+        self._held = held if self._geometry.schedule.keep else {}
         return before, fetches(accessors, fetched, run), lines
 
     def _early_outputs(self) -> list[Node]:

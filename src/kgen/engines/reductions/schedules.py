@@ -18,7 +18,7 @@ from kgen.normal.nest import Nest
 
 MAX_CLUSTER = 8  # the most that is portable
 _MAX_UNROLL = 64
-_MAX_HELD = 64  # elements to a thread that are worth trying
+_MAX_HELD, _MAX_INSTRUCTIONS = 64, 1280
 _FOLD_INSTRUCTIONS = {"Total": 1, "Greatest": 1, "Least": 1, "Moments": 9, "Exponentials": 9}
 _SELECTION_INSTRUCTIONS = 6
 _SHUFFLE_US, _BARRIER_US, _CLUSTER_US = 0.02, 0.06, 0.5
@@ -94,7 +94,7 @@ class Menu:
         pins = self.request.pins
         for cluster in self._clusters(basis):
             needed = max(1, math.ceil(pieces / (basis.lanes * cluster)))
-            if pins or needed * basis.width <= _MAX_HELD:
+            if pins or needed == 1 or (needed * basis.width <= self._most_held and needed <= 32):
                 for unroll in self.request.options("unroll", [needed]):
                     (split,), atomic = self.request.options("split", [1]), pins.get("atomic") == "yes"
                     yield replace(basis, unroll=unroll, cluster=cluster, split=split, atomic=atomic)
@@ -151,9 +151,28 @@ class Menu:
         loads = [node for node in nest.loads if node in nest.varying and not shape.is_shared_by_rows(nest, node)]
         each = sum(self._move(nest.loads[node], geometry.run).registers for node in loads)
         if schedule.keep:
-            # The compiler keeps what it has converted, for the next sweep.
-            each = max(each, schedule.width * max(fold.dtype.bytes for fold in folds) // 4)
-        return 24 + states + schedule.unroll * each + schedule.width * (len(nest.loads) > 1)
+            each = max(each, math.ceil(schedule.width * self._held_bytes / 4))
+        spare = schedule.width * (len(nest.loads) > 1) + cost.working_registers(nest.varying)
+        return 24 + states + schedule.unroll * each + spare
+
+    @cached_property
+    def _held_bytes(self) -> int:
+        """For one element. The compiler keeps a narrow value as it has converted it."""
+        nest = self.on_chip
+        swept = [node for roots in shape.sweeps_of(nest)[: len(nest.levels)] for node in shape.swept_loads(nest, roots)]
+        waiting = [
+            x for x in nest.loads if x in nest.varying and x not in swept and not shape.is_shared_by_rows(nest, x)
+        ]
+        carried = max(sum(node.dtype.work.bytes for node in nodes) for nodes in shape.carried_values(nest))
+        return carried + sum(node.dtype.bytes for node in waiting)
+
+    @cached_property
+    def _most_held(self) -> int:
+        """The elements to a thread that are worth trying. Long code compiles slowly and misses the cache."""
+        operations = cost.arithmetic(
+            (x for roots in shape.sweeps_of(self.on_chip) for x in roots), self.on_chip.varying
+        )
+        return min(_MAX_HELD, _MAX_INSTRUCTIONS // max(1, operations))
 
     def work(self, geometry: Geometry) -> cost.Work:
         """Of the one kernel, or of a split's first."""
