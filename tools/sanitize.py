@@ -36,7 +36,9 @@ def samples() -> list[tuple[Problem, Choice]]:
 def unused_templates() -> set[str]:
     samples()
     used = {template.name for template in (environment().cache or {}).values()}
-    kernels = {name for name in environment().list_templates(["j2"]) if not name.startswith("wrappers/")}
+    kernels = {
+        name for name in environment().list_templates(["j2"]) if not name.startswith(("wrappers/", "export/", "report"))
+    }
     return kernels - used - NOT_FOR_NVIDIA
 
 

@@ -17,6 +17,8 @@ struct Fragment {
   int count;
   int (*row)(int lane, int e);
   int (*column)(int lane, int e);
+  mutable int known_places;  // the emulator keeps the answers of those two here
+  mutable short places[2048];
 };
 
 struct MatrixShape {

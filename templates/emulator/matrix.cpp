@@ -34,11 +34,34 @@ void multiply(double* d, const double* a, const double* b, int m, int n, int k) 
     }
 }
 
-// Spreads a lane's fragment into a matrix whose element (row, column) is at row * row_step + column * column_step.
-void spread(const Fragment& fragment, const void* registers, int lane, double* matrix, int row_step, int column_step) {
+// Where each lane's elements lie in a matrix whose element (row, column) is at row * row_step + column * column_step.
+const short* places(const Fragment& fragment, int row_step, int column_step) {
+  for (int& i = fragment.known_places; i < launch.lanes * fragment.count; ++i) {
+    const int lane = i / fragment.count, e = i % fragment.count;
+    fragment.places[i] = fragment.row(lane, e) * row_step + fragment.column(lane, e) * column_step;
+  }
+  return fragment.places;
+}
+
+struct MmaOperands {
+  const MatrixShape* shape;
+  const void* registers[3];  // a, b and d
+};
+
+void spread(const Warp& warp, int operand, const Fragment& fragment, const short* place, double* matrix) {
   with_decoder(fragment.format, [&](auto element) {
-    for (int e = 0; e < fragment.count; ++e) matrix[fragment.row(lane, e) * row_step + fragment.column(lane, e) * column_step] = element(registers, e);
+    for (int lane = 0; lane < warp.size; ++lane) {
+      const void* const registers = static_cast<MmaOperands*>(warp.operands[lane])->registers[operand];
+      for (int e = 0; e < fragment.count; ++e) matrix[*place++] = element(registers, e);
+    }
   });
+}
+
+template <class T> void gather(const Warp& warp, const Fragment& fragment, const short* place, const double* matrix) {
+  for (int lane = 0; lane < warp.size; ++lane) {
+    T* const registers = static_cast<T*>(const_cast<void*>(static_cast<MmaOperands*>(warp.operands[lane])->registers[2]));
+    for (int e = 0; e < fragment.count; ++e) registers[e] = rounded<T>(matrix[*place++]);
+  }
 }
 
 // Reads rows `first` to `first + rows` of a wgmma operand through its descriptor, 16 bytes at a time.
@@ -119,21 +142,18 @@ void store_matrices(const unsigned* words, int row, bool transposed) {
 }
 
 void mma(const MatrixShape& shape, void* d, const void* a, const void* b) {
-  struct Operands { const MatrixShape* shape; void* d; const void *a, *b; } mine = {&shape, d, a, b};
+  MmaOperands mine = {&shape, {a, b, d}};
   collective("a matrix instruction", &mine, [](Warp& warp) {
     static double a[32 * MAX_K], b[MAX_K * 32], d[32 * 32];
     if (warp.size != launch.lanes) fail("a matrix instruction needs a whole warp");
-    const MatrixShape& shape = *static_cast<Operands*>(warp.operands[0])->shape;
-    for (int lane = 0; lane < warp.size; ++lane) {
-      const Operands& from = *static_cast<Operands*>(warp.operands[lane]);
-      spread(shape.a, from.a, lane, a, shape.k, 1);
-      spread(shape.b, from.b, lane, b, 1, shape.n);
-      spread(shape.d, from.d, lane, d, shape.n, 1);
-    }
+    const MatrixShape& shape = *static_cast<MmaOperands*>(warp.operands[0])->shape;
+    const short* const sums = places(shape.d, shape.n, 1);
+    spread(warp, 0, shape.a, places(shape.a, shape.k, 1), a);
+    spread(warp, 1, shape.b, places(shape.b, 1, shape.n), b);
+    spread(warp, 2, shape.d, sums, d);
     multiply(d, a, b, shape.m, shape.n, shape.k);
-    for (int lane = 0; lane < warp.size; ++lane)
-      for (int e = 0; e < shape.d.count; ++e)
-        encode(shape.d.format, static_cast<Operands*>(warp.operands[lane])->d, e, d[shape.d.row(lane, e) * shape.n + shape.d.column(lane, e)]);
+    const Format& sum = shape.d.format;
+    (sum.kind != Kind::Float ? gather<int32_t> : sum.bits == 64 ? gather<double> : gather<float>)(warp, shape.d, sums, d);
   });
 }
 

@@ -47,10 +47,4 @@ const float* every_value(const Format& format) {
   return table.data();
 }
 
-void encode(const Format& format, void* to, int index, double value) {
-  if (format.kind != Kind::Float) static_cast<int32_t*>(to)[index] = rounded<int32_t>(value);
-  else if (format.bits == 64) static_cast<double*>(to)[index] = value;
-  else static_cast<float*>(to)[index] = value;
-}
-
 }  // namespace emu

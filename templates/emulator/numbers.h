@@ -36,6 +36,4 @@ template <class Use> void with_decoder(const Format& format, Use use) {
 // Integer sums wrap.
 template <class T> T rounded(double sum) { return T(std::conditional_t<std::is_integral_v<T>, int64_t, double>(sum)); }
 
-void encode(const Format& format, void* to, int index, double value);
-
 }  // namespace emu

@@ -138,7 +138,7 @@ void let_others_run() {
 
 void collective(const char* operation, void* operands, void (*work)(Warp& warp)) {
   Warp& warp = *current->warp;
-  if (warp.arrived && std::strcmp(warp.operation, operation)) fail("divergence: lanes of one warp are at %s and at %s", warp.operation, operation);
+  if (warp.arrived && warp.operation != operation) fail("divergence: lanes of one warp are at %s and at %s", warp.operation, operation);
   warp.operation = operation;
   warp.operands[current->lane] = operands;
   if (++warp.arrived < warp.size) return sleep_on(warp.waiters, operation);

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kgen.errors import Error
 from kgen.model.problem import complete
-from kgen.model.program import Program
+from kgen.model.program import Program, geometry
 from kgen.plan import Plan, Tiling, plan_values
 from kgen.symbolic import Values
 
@@ -16,13 +16,25 @@ _REDUCED_ELEMENTS = 1 << 19  # in the largest tensor or set of outputs
 
 def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
     """1; just under, at and just over a tile; more steps than stages; more tiles than blocks."""
+    tiled = {dim for tiling in plan.tilings for dim in tiling.dims}
+    kept = {dim for node in program.products for dim in node.dims}
+    taps = math.prod(sizes[window.tap] for window in program.windows if window.tap not in tiled | kept)
+
+    def under(tiling: Tiling) -> int:
+        return -max(1, tiling.tile - 1)
+
+    def long_sum(tiling: Tiling, terms: int) -> int:
+        # A convolution goes through its summed dimensions once for each tap.
+        return -(-min(tiling.many, terms) // taps)
+
     wanted: list[Callable[[Tiling], int]] = [
         lambda tiling: 1,
-        lambda tiling: -max(1, tiling.tile - 1),
+        under,
         lambda tiling: tiling.tile,
-        lambda tiling: tiling.tile + 1,
-        lambda tiling: tiling.many if tiling.summed else -max(1, tiling.tile - 1),
-        lambda tiling: tiling.tile + 1 if tiling.summed else tiling.many,
+        lambda tiling: tiling.tile + (tiling.tile > 1 or tiling.summed),
+        lambda tiling: long_sum(tiling, tiling.many) if tiling.summed else under(tiling),
+        # Enough steps that a ring of stages wraps around in the middle of a block's second or third tile.
+        lambda tiling: long_sum(tiling, 2 * tiling.tile + 1) if tiling.summed else tiling.many,
     ]
     edges = [_nearest(program, plan, sizes, [(tiling, extent(tiling)) for tiling in plan.tilings]) for extent in wanted]
     return list({tuple(edge.items()): edge for edge in edges}.values())
@@ -30,33 +42,44 @@ def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
 
 def reduced_sizes(program: Program, plan: Plan, sizes: Values) -> Values:
     """The sizes themselves if they are small; else smaller ones that end in the same part of a tile."""
-    work = math.prod(math.prod(sizes[dim] for dim in tiling.dims) for tiling in plan.tilings)
+    work = sum(math.prod(sizes[dim] for dim in node.dims) * node.terms(sizes) for node in program.products)
     if work <= 16 * _REDUCED_ELEMENTS and all(t.span(sizes) <= _REDUCED_ELEMENTS for t in program.tensors.values()):
         return sizes
 
     def shrunk(tiling: Tiling) -> int:
-        extent = math.prod(sizes[dim] for dim in tiling.dims)
+        extent = _extent(program, sizes, tiling.dims)
         return min(
             extent, tiling.tile + (extent % tiling.tile or (tiling.tile if tiling.summed or tiling.tile == 1 else 0))
         )
 
-    return _nearest(program, plan, sizes, [(tiling, shrunk(tiling)) for tiling in plan.tilings])
+    # Enough pixels that every tap meets some, and that one is clear of the padding before them.
+    axes = ((window.image, geometry(index)) for index, window in enumerate(program.windows))
+    pixels = {image: -(-axis.pad_before(sizes) // axis.stride(sizes)) + 2 for image, axis in axes}
+    return _nearest(program, plan, sizes, [(tiling, shrunk(tiling)) for tiling in plan.tilings], pixels)
 
 
-def _nearest(program: Program, plan: Plan, sizes: Values, wanted: Sequence[tuple[Tiling, int]]) -> Values:
+def _extent(program: Program, sizes: Values, dims: Sequence[str]) -> int:
+    """Tiles count an image's pixels once they are convolved."""
+    convolved = {window.image: window.convolved for window in program.windows}
+    return math.prod(sizes[convolved.get(dim, dim)] for dim in dims)
+
+
+def _nearest(
+    program: Program, plan: Plan, sizes: Values, wanted: Sequence[tuple[Tiling, int]], least: Values | None = None
+) -> Values:
     """Move one dimension at a time, as near to its goal as the plan allows. A negative goal means "at most"."""
-    current = sizes
+    current, least = sizes, least or {}
     tiled = {dim for tiling, _ in wanted for dim in tiling.dims}
     untiled = [(dim, _SMALL) for dim in program.free if dim not in tiled and dim not in program.stride_names]
-    for dim, goal in [*untiled, *((dim, 2) for tiling, _ in wanted for dim in tiling.dims[:-1])]:
-        if current[dim] > goal:
-            current = _move(program, plan, current, dim, goal)
+    outer = [(dim, 2 if abs(goal) > 1 else 1) for tiling, goal in wanted for dim in tiling.dims[:-1]]
+    for dim, goal in [*untiled, *outer]:
+        if _extent(program, current, [dim]) > least.get(dim, goal):
+            current = _move(program, plan, current, dim, least.get(dim, goal))
     for tiling, goal in wanted:
         if tiling.dims:
-            outer = max(1, math.prod(current[dim] for dim in tiling.dims[:-1]))
-            current = _move(
-                program, plan, current, tiling.dims[-1], -(-goal // outer) if goal > 0 else min(-1, -(-goal // outer))
-            )
+            last = -(-goal // max(1, _extent(program, current, tiling.dims[:-1])))
+            last = max(last, least.get(tiling.dims[-1], 1)) if goal > 0 else min(-1, last)
+            current = _move(program, plan, current, tiling.dims[-1], last)
     return current
 
 
@@ -65,11 +88,15 @@ def _move(program: Program, plan: Plan, sizes: Values, dim: str, goal: int) -> V
     if derived is not None and derived.op != "var":
         return sizes
     dim = derived.name if derived else dim
+    now = _extent(program, sizes, [dim])
+    step = next((geometry(i).stride(sizes) for i, window in enumerate(program.windows) if window.image == dim), 1)
     for extent in _around(goal):
-        if extent == sizes[dim]:
+        if extent == now:
             break
+        if (moved := sizes[dim] + (extent - now) * step) < 1:
+            continue
         try:
-            trial = complete(program, _with_strides(program, sizes, {**sizes, dim: extent}))
+            trial = complete(program, _with_strides(program, sizes, {**sizes, dim: moved}))
         except Error:
             continue
         if plan.accepts(plan_values(trial, 4, dict.fromkeys(program.tensors, 0))):

@@ -39,11 +39,21 @@ class Reference:
     def _evaluate(self, node: Node, window: Window, known: dict[tuple[Node, str], Value]) -> Value:
         window = {dim: part for dim, part in window.items() if dim in node.dims}
         key = (node, repr(sorted(window.items())))
+        if key not in known and (branch := self._branch_taken(node, known)):
+            known[key] = self._evaluate(branch, window, known).aligned(node.dims)
         if key not in known:
             reduced = node.over if isinstance(node, Reduce) else ()
             inner = {dim: part for dim, part in window.items() if dim not in reduced}
             known[key] = self._compute(node, [self._evaluate(arg, inner, known) for arg in node.args], window)
         return known[key]
+
+    def _branch_taken(self, node: Node, known: dict[tuple[Node, str], Value]) -> Node | None:
+        """Where scalars alone decide a choice, the other branch need not be worked out."""
+        if not isinstance(node, Apply) or node.function.name != "where" or node.args[0].dims:
+            return None
+        condition = self._evaluate(node.args[0], {}, known)
+        branch = node.args[1 if condition.exact else 2]
+        return branch if condition.slack is None and len(branch.dims) == len(node.dims) else None
 
     def _compute(self, node: Node, args: list[Value], window: Window) -> Value:
         xp = self.xp

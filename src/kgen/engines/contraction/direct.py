@@ -200,7 +200,7 @@ def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident
 
 def _lower(form: Contraction, facts: Facts, geometry: _Geometry, split: Split, draft: Draft) -> None:
     block_m, block_n, block_k = geometry.tile
-    begin(draft, form, "direct", geometry.tile, min(split.total, 9) + 1)
+    begin(draft, form, "direct", geometry.tile, split.total + 1)
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
     grid, shared_bytes = grid_of(params, form, block_m, block_n, split.parts), _shared_bytes(form, geometry, split)

@@ -267,7 +267,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
 def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: Split, draft: Draft) -> None:
     form, instruction = geometry.multiplier.form, geometry.multiplier.instruction
     block_m, block_n, block_k = geometry.tile
-    begin(draft, form, engine, geometry.tile, min(split.total, 3) * (stages + 1))
+    begin(draft, form, engine, geometry.tile, split.total * stages + 1)
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
     grid = grid_of(params, form, block_m, block_n, split.parts)

@@ -142,7 +142,7 @@ def _candidates(
 def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
     form, kind, (block_m, block_n, block_k) = geometry.wiring.form, geometry.arithmetic, geometry.tile
     engine = "wgmma_bf16x6" if kind.split else "wgmma"
-    begin(draft, form, engine, geometry.tile, min(parts, 2) * stages)
+    begin(draft, form, engine, geometry.tile, parts * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
     sums = destination(draft, form, parts)
     params = draft.params([*sums.accesses, *(form.accesses if geometry.gathering else ())])
