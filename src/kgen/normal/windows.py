@@ -28,6 +28,7 @@ class Axis:
     # Strided backward data only: each phase has its own pixels of the result and its own taps of the filter.
     phases: Group = ()
     tap_guards: tuple[Guard, ...] = ()  # which taps a phase has
+    skips: bool = False  # whether some phase has none
 
     @property
     def place(self) -> Affine:
@@ -131,7 +132,20 @@ def _phases(
     start, source = lift(least_i - most_j * spacing), Loop(lift(taps))
     phases = tuple(loop for loop in (gap, phase) if loop.extent != ONE)
     return (
-        Axis(pixel, tap, position, ONE, lift(spacing), start, True, source, in_filter, phases, tap_guards),
+        Axis(
+            pixel,
+            tap,
+            position,
+            ONE,
+            lift(spacing),
+            start,
+            True,
+            source,
+            in_filter,
+            phases,
+            tap_guards,
+            gaps > 1 or taps < period,
+        ),
         {window.image: in_image, window.tap: _at(source), window.convolved: _at(position)},
         {window.image: (Guard(in_image, image),)},
     )

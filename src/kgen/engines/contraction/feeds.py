@@ -1,6 +1,6 @@
 """How each operand of a wgmma kernel reaches shared memory: by TMA, from where it lies or from a packed copy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -23,6 +23,9 @@ class FeedCode:
 
     map: str
     lines: list[str]
+    # Statements that fill `origin`, which holds `origins` numbers that are the same for all of a tile's steps.
+    setup: Sequence[str] = field(default=(), kw_only=True)
+    origins: int = field(default=0, kw_only=True)
 
 
 class Feed(Protocol):

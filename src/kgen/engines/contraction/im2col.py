@@ -74,41 +74,56 @@ class ImageFeed:
         tiled = tensor_map(view.access, view.axes, box, slot.line_bytes, slot.dtype)
         name = params.tensor_map(slot.name, replace(tiled, box=box, im2col=window))
 
+        return self._by_tap(params, slot, name) if self.k_major else self._by_pixel(params, slot, name)
+
+    def _corner(self, params: Params, pixel: str) -> tuple[list[str], list[str]]:
+        """Statements, and then the coordinates of a pixel's first tap: its positions, fastest first, and its image."""
         image = Loop(extent_of(self.images))
-        pixels = (image, *(axis.pixel for axis in self.axes))
-        indices = Indices(params, {"batch": self.batch, "pixel": pixels})
-        first = f"tile.{slot.row}" if self.k_major else "k"
-        lines = [f"const int pixel = {first}{slot.own_lines};", *indices.split("pixel")]
-        corner = [indices.value("corner", Affine({x.pixel: x.stride}, x.start)) for x in fastest_first]
-        first_channel, first_image = "", indices.name(image)
-        if self.group:
-            lines += ["const int batch = tile.batch;", *indices.split("batch")]
-            if self.groups_in_line:
-                first_channel = f" + {indices.value('channel', Affine({self.group: self.channels}))}"
-            else:
-                first_image += f" + {indices.value('image', Affine({self.group: image.extent}))}"
+        indices = Indices(params, {"batch": self.batch, "pixel": (image, *(axis.pixel for axis in self.axes))})
+        group = {self.group: image.extent} if self.group and not self.groups_in_line else {}
+        places = [*(Affine({x.pixel: x.stride}, x.start) for x in self.axes[::-1]), Affine({image: ONE, **group})]
+        return [f"const int pixel = {pixel};", *indices.split("pixel")], [indices.value("corner", x) for x in places]
 
-        def load(index: str | int, channel: str, taps: list[str]) -> str:
-            offsets = [
-                "0" if axis.tap.extent == ONE else f"u16({_times(params, tap, axis.dilation)})"
-                for axis, tap in zip(self.axes, taps, strict=True)
-            ]
-            return slot.load(name, index, [channel + first_channel, *corner, first_image], offsets[::-1])
+    def _first_channel(self, params: Params) -> tuple[list[str], list[str]]:
+        """Statements that find the tile's group, and then its first channel unless that is 0."""
+        if not self.group:
+            return [], []
+        indices = Indices(params, {"batch": self.batch})
+        first = [indices.value("channel", Affine({self.group: self.channels}))] if self.groups_in_line else []
+        return ["const int batch = tile.batch;", *indices.split("batch")], first
 
-        if self.k_major:
-            taps = [f"k.tap{index}" for index in range(len(self.axes))]
-            lines += [load(i, plus("k.channel", i * slot.line_elements), taps) for i in range(slot.boxes)]
-            return FeedCode(name, lines)
-        # The rows are each tap's channels, padded to whole boxes.
+    def _by_tap(self, params: Params, slot: Slot, name: str) -> FeedCode:
+        group, first = self._first_channel(params)
+        setup, corner = self._corner(params, f"tile.{slot.row}{slot.own_lines}")
+        setup += [f"origin[{index}] = {value};" for index, value in enumerate(corner + first)]
+        at = [f"origin[{index}]" for index in range(len(corner + first))]
+        channel = " + ".join(["k.channel", *at[len(corner) :]])
+        offsets = [
+            "0" if axis.tap.extent == ONE else f"u16({_times(params, f'k.tap{index}', axis.dilation)})"
+            for index, axis in enumerate(self.axes)
+        ]
+        lines = [
+            slot.load(name, box, [plus(channel, box * slot.line_elements), *at[: len(corner)]], offsets[::-1])
+            for box in range(slot.boxes)
+        ]
+        return FeedCode(name, lines, setup=group + setup, origins=len(at))
+
+    def _by_pixel(self, params: Params, slot: Slot, name: str) -> FeedCode:
+        """The rows are each tap's channels, padded to whole boxes."""
         channel = Loop(round_up(self.channels, slot.line_elements))
         rows = Indices(params, {"row": (*(axis.tap for axis in self.axes), channel)})
-        body = [
-            f"const int row = tile.{slot.row} + box * {slot.line_elements};",
-            *rows.split("row"),
-            load("box", rows.name(channel), [rows.name(axis.tap) for axis in self.axes]),
-        ]
-        loop = f"UNROLL for (int box = 0; box < {slot.boxes}; ++box) {{"
-        return FeedCode(name, [*lines, loop, *(f"  {line}" for line in body), "}"])
+        group, first = self._first_channel(params)
+        # The first axis's tap runs past the filter in a last tile, whose sums are not stored.
+        offsets = [_times(params, rows.name(axis.tap), axis.dilation) for axis in self.axes[::-1]]
+        values = [" + ".join([rows.name(channel), *first]), *offsets]
+        at = [f"origin[box * {len(values)} + {index}]" for index in range(len(values))]
+        each_box = f"UNROLL for (int box = 0; box < {slot.boxes}; ++box)"
+        body = [f"const int row = tile.{slot.row} + box * {slot.line_elements};", *rows.split("row")]
+        body += [f"{place} = {value};" for place, value in zip(at, values, strict=True)]
+        lines, corner = self._corner(params, f"k{slot.own_lines}")
+        lines += [each_box, "  " + slot.load(name, "box", [at[0], *corner], [f"u16({x})" for x in at[1:]])]
+        setup = [*group, f"{each_box} {{", *(f"  {line}" for line in body), "}"]
+        return FeedCode(name, lines, setup=setup, origins=slot.boxes * len(values))
 
 
 def _times(params: Params, tap: str, dilation: Int) -> str:

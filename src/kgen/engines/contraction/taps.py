@@ -29,6 +29,7 @@ class WalkCode:
     channels: str
     declarations: list[str]
     taps: list[_TapRange]  # slowest first
+    has_empty_phases: bool  # whose pixels no tap reaches
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class TapWalk:
             if axis.tap.extent != ONE or exists:
                 taps.append(_TapRange(index, params.count("taps", axis.tap.extent), exists))
         phases = ["const int batch = tile.batch;", *Indices(params, {"batch": self.batch}).split("batch")]
-        return WalkCode(params.count("channels", self.channels), phases if any(x.exists for x in taps) else [], taps)
+        declarations = phases if any(tap.exists for tap in taps) else []
+        return WalkCode(params.count("channels", self.channels), declarations, taps, any(x.skips for x in self.axes))
 
 
 @dataclass(frozen=True)
