@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import pkgutil
 import sys
 import warnings
@@ -42,6 +43,8 @@ def application() -> typer.Typer:
 
 def main() -> None:
     gc.set_threshold(100_000)  # specs become many small objects that all live to the end
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     warnings.formatwarning = lambda message, category, filename, lineno, line=None: f"warning: {message}\n"
     try:
         application()(prog_name="kgen")
