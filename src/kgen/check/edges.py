@@ -15,7 +15,7 @@ _REDUCED_ELEMENTS = 1 << 19  # in the largest tensor or set of outputs
 
 
 def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
-    """1; just under, at and just over a tile; more steps than stages; more tiles than blocks."""
+    """1; just under, at and just over a tile; more steps than stages; more tiles than blocks; another window."""
     tiled = {dim for tiling in plan.tilings for dim in tiling.dims}
     kept = {dim for node in program.products for dim in node.dims}
     taps = math.prod(sizes[window.tap] for window in program.windows if window.tap not in tiled | kept)
@@ -37,7 +37,28 @@ def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
         lambda tiling: long_sum(tiling, 2 * tiling.tile + 1) if tiling.summed else tiling.many,
     ]
     edges = [_nearest(program, plan, sizes, [(tiling, extent(tiling)) for tiling in plan.tilings]) for extent in wanted]
+    edges.append(_other_window(program, plan, edges[0]))
     return list({tuple(edge.items()): edge for edge in edges}.values())
+
+
+def _other_window(program: Program, plan: Plan, sizes: Values) -> Values:
+    """A convolution's taps, stride, dilation and padding, each one greater wherever the plan leaves it open."""
+    for index, window in enumerate(program.windows):
+        axis = geometry(index)
+        for name in (axis.pad_before.name, window.tap, axis.dilation.name, axis.stride.name):
+            # The image grows too, so that the filter still fits it.
+            reach = max(sizes[window.tap], axis.dilation(sizes))
+            changed = {**sizes, name: sizes[name] + 1, window.image: sizes[window.image] + reach}
+            sizes = _accepted(program, plan, sizes, changed) or sizes
+    return sizes
+
+
+def _accepted(program: Program, plan: Plan, before: Values, changed: dict[str, int]) -> Values | None:
+    try:
+        trial = complete(program, _with_strides(program, before, changed))
+    except Error:
+        return None
+    return trial if plan.accepts(plan_values(trial, 4, dict.fromkeys(program.tensors, 0))) else None
 
 
 def reduced_sizes(program: Program, plan: Plan, sizes: Values) -> Values:
@@ -93,13 +114,8 @@ def _move(program: Program, plan: Plan, sizes: Values, dim: str, goal: int) -> V
     for extent in _around(goal):
         if extent == now:
             break
-        if (moved := sizes[dim] + (extent - now) * step) < 1:
-            continue
-        try:
-            trial = complete(program, _with_strides(program, sizes, {**sizes, dim: moved}))
-        except Error:
-            continue
-        if plan.accepts(plan_values(trial, 4, dict.fromkeys(program.tensors, 0))):
+        moved = sizes[dim] + (extent - now) * step
+        if moved >= 1 and (trial := _accepted(program, plan, sizes, {**sizes, dim: moved})):
             return trial
     return sizes
 

@@ -81,7 +81,7 @@ def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: in
     staging = staged * (30 + 40 // min(patch.widths[1], patch.run))
     alone = staging + rounds * (filling + -(-jobs // patch.warps) * job)
     issued = patch.warps * (staging + rounds * filling) + rounds * jobs * job
-    shared = jobs * patch.steps * (gathers * max(1, patch.run // 2) + filters // 4 + 1)
+    shared: float = jobs * patch.steps * (gathers * max(1, patch.run // 2) + filters // 4 + 1)
     shared += patch.warps * pieces * (4 + 2 * loads) + jobs * stores * 8
     read = patch.places * patch.groups * max(patch.extents.channels * ELEMENT_BYTES, 1)
     waits = 1 + (0 if patch.copied else pieces / patch.batch)
