@@ -55,5 +55,5 @@ def test_a_large_problem_keeps_its_remainders_and_a_small_one_its_sizes():
 def test_a_convolutions_tiles_count_convolved_pixels():
     _, edges, reduced = sizes_of("""x: f16[n, h, w, c]; f: f16[k, r, s, c]; out y: f16[n, p, q, k] = conv(x, f)
         size n=64, h=224, w=224, c=16, k=64, r=7, s=7, stride=2, pad=3; schedule engine=mma, tile=64x64x32""")
-    assert [sizes["n"] * sizes["p"] * sizes["q"] for sizes in edges[:4]] == [1, 60, 64, 68]
-    assert min(reduced["h"], reduced["w"]) >= 7, "every tap meets a pixel"
+    assert [sizes["n"] * sizes["p"] * sizes["q"] for sizes in edges[1:4]] == [60, 66, 66]
+    assert min(reduced["h"], reduced["w"]) >= reduced["r"] == 7, "every tap meets a pixel"

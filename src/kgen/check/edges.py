@@ -11,6 +11,7 @@ from kgen.symbolic import Values
 
 _SEARCH = 64  # how far from a wanted extent to look for one that the plan accepts
 _SMALL = 3
+_REDUCED_TAPS = 7
 _REDUCED_ELEMENTS = 1 << 19  # in the largest tensor or set of outputs
 
 
@@ -18,7 +19,8 @@ def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
     """1; just under, at and just over a tile; more steps than stages; more tiles than blocks; another window."""
     tiled = {dim for tiling in plan.tilings for dim in tiling.dims}
     kept = {dim for node in program.products for dim in node.dims}
-    taps = math.prod(sizes[window.tap] for window in program.windows if window.tap not in tiled | kept)
+    small = _nearest(program, plan, sizes, [(tiling, 1) for tiling in plan.tilings])
+    taps = math.prod(small[window.tap] for window in program.windows if window.tap not in tiled | kept)
 
     def under(tiling: Tiling) -> int:
         return -max(1, tiling.tile - 1)
@@ -76,7 +78,8 @@ def reduced_sizes(program: Program, plan: Plan, sizes: Values) -> Values:
     # Enough pixels that every tap meets some, and that one is clear of the padding before them.
     axes = ((window.image, geometry(index)) for index, window in enumerate(program.windows))
     pixels = {image: -(-axis.pad_before(sizes) // axis.stride(sizes)) + 2 for image, axis in axes}
-    return _nearest(program, plan, sizes, [(tiling, shrunk(tiling)) for tiling in plan.tilings], pixels)
+    taps = {window.tap: _REDUCED_TAPS for window in program.windows}
+    return _nearest(program, plan, sizes, [(tiling, shrunk(tiling)) for tiling in plan.tilings], pixels | taps)
 
 
 def _extent(program: Program, sizes: Values, dims: Sequence[str]) -> int:
@@ -99,7 +102,8 @@ def _nearest(
     for tiling, goal in wanted:
         if tiling.dims:
             last = -(-goal // max(1, _extent(program, current, tiling.dims[:-1])))
-            last = max(last, least.get(tiling.dims[-1], 1)) if goal > 0 else min(-1, last)
+            floor = min(least.get(tiling.dims[-1], 1), _extent(program, sizes, tiling.dims[-1:]))
+            last = max(last, floor) if goal > 0 else min(-1, last)
             current = _move(program, plan, current, tiling.dims[-1], last)
     return current
 
