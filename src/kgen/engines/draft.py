@@ -106,7 +106,7 @@ class Draft:
         **context: Any,
     ) -> None:
         """Add a kernel, rendered from a template that extends `kernel.j2`, to run after those before it."""
-        self.require([blocks.at_most(INDEX_LIMIT)])
+        self.require([blocks.at_most(min(INDEX_LIMIT, self.target.most_blocks(threads)))])
         if any(launch.entry == f"kgen_{name}" for launch in self._launches):
             name = f"{name}_{len(self._launches)}"
         fields = tuple(map(self._placed, params.fields))

@@ -30,6 +30,10 @@ class Target:
     def sm_registers(self) -> int:
         return 65536 if self.dialect == "cuda" else 131072
 
+    def most_blocks(self, threads: int) -> int:
+        """In one launch. HIP counts a grid's threads, not its blocks, in 32 bits."""
+        return (1 << 31) - 1 if self.dialect == "cuda" else ((1 << 32) - 1) // threads
+
     def has(self, feature: str) -> bool:
         return feature in self.features
 
