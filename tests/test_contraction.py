@@ -104,3 +104,8 @@ def test_producers_split_f32_themselves(device, layout, tile, size):
     spec = linear(f"engine=wgmma, loader=gather, tile={tile}, split=1, stages=2", "f32 f32 f32", layout, f"b=2, {size}")
     (choice,) = check(device, spec, edges=False)
     assert len(choice.plan.launches) == 1
+
+
+@pytest.mark.parametrize("size", ["b=2, m=20, n=136, k=400", "b=1, m=7, n=67, k=400"])
+def test_a_swapped_split_combines_along_the_output(device, size):
+    check(device, linear("engine=wgmma, swap=yes, split=3, stages=2", size=size), edges=False)

@@ -222,7 +222,7 @@ def _lower(form: Contraction, facts: Facts, geometry: _Geometry, split: Split, d
         steps=params.count("steps", split.steps(form, block_k)),
         finisher=finisher(draft, params, sums, width),
     )
-    combine(draft, form, facts, sums, split.parts)
+    combine(draft, form, sums, split.parts)
 
 
 ENGINE = Engine("direct", {"tile": 3, "threads": 3, "split": 1, "cluster": 1}, _propose)

@@ -1,17 +1,17 @@
 """Deterministic split-k: within a cluster through shared memory, and beyond that through a workspace."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
 from kgen.engines.contraction.epilogue import Destination, final_destination, finisher
-from kgen.engines.contraction.facts import Facts
+from kgen.engines.contraction.facts import Facts, facts_of
 from kgen.engines.contraction.grid import grid_of, power_of_two
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Epilogue
-from kgen.normal.loops import Loop, dense_access, extent_of
-from kgen.symbolic import Int, ceil_div, lift, product, round_up
+from kgen.normal.loops import Loop, dense_access, extent_of, innermost
+from kgen.symbolic import ONE, Int, ceil_div, lift, product, round_up
 from kgen.tables.targets import Target
 
 MAX_CLUSTER = 8  # the most that is portable
@@ -58,9 +58,22 @@ def splits(request: Request, tiles: int, steps: int, resident: int) -> Iterator[
             yield Split(-(-steps // -(-steps // total)))
 
 
+def _runs_along_m(form: Contraction) -> bool:
+    """The output is contiguous along m, as after a swap. Partial sums then lie so too, for the sake of `combine`."""
+    return bool(form.m) and form.epilogue.stores[0].stride(innermost(form.m)) == ONE
+
+
+def _turned(sums: Destination) -> Destination:
+    return replace(sums, groups={**sums.groups, "m": sums.groups["n"], "n": sums.groups["m"]})
+
+
 def destination(draft: Draft, form: Contraction, parts: int) -> Destination:
     if parts == 1:
         return final_destination(form)
+    return _turned(_partials(draft, form.transposed(), parts)) if _runs_along_m(form) else _partials(draft, form, parts)
+
+
+def _partials(draft: Draft, form: Contraction, parts: int) -> Destination:
     padded = round_up(extent_of(form.n), _PARTIAL_WIDTH) if form.n else lift(1)
     extents = {"part": lift(parts), "batch": extent_of(form.batch), "m": extent_of(form.m), "n": padded}
     groups = {index: (Loop(extent),) if extent != lift(1) else () for index, extent in extents.items()}
@@ -70,7 +83,7 @@ def destination(draft: Draft, form: Contraction, parts: int) -> Destination:
 
 
 def store_width(form: Contraction, facts: Facts, parts: int) -> int:
-    return facts.out_width if parts == 1 else _PARTIAL_WIDTH if form.n else 1
+    return facts.out_width if parts == 1 else _PARTIAL_WIDTH if form.n and not _runs_along_m(form) else 1
 
 
 def staging_pitch(block_n: int) -> int:
@@ -78,10 +91,13 @@ def staging_pitch(block_n: int) -> int:
     return block_n + 8 if block_n >= 32 else block_n
 
 
-def combine(draft: Draft, form: Contraction, facts: Facts, partials: Destination, parts: int) -> None:
+def combine(draft: Draft, form: Contraction, partials: Destination, parts: int) -> None:
     """Add the kernel that sums a split's parts, in order, and runs the epilogue."""
     if parts == 1:
         return
+    if _runs_along_m(form):
+        form, partials = form.transposed(), _turned(partials)
+    facts = facts_of(form, Request(draft.target, draft.values))
     width = min(facts.out_width, _PARTIAL_WIDTH)
     # Few outputs leave threads free to share the parts of each.
     spare = facts.target.sm_count * 4 * _COMBINE_THREADS * width // max(1, facts.batch * facts.m * facts.n)

@@ -294,7 +294,7 @@ def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: S
         steps=params.count("steps", split.steps(form, block_k)),
         finisher=finisher(draft, params, sums, min(store_width(form, facts, split.parts), block_n & -block_n)),
     )
-    combine(draft, form, facts, sums, split.parts)
+    combine(draft, form, sums, split.parts)
 
 
 _MATRIX = tuple(dict.fromkeys(row.engine for row in INSTRUCTIONS))

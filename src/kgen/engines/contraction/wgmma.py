@@ -26,7 +26,7 @@ from kgen.symbolic import ONE, ceil_div, maximum, minimum
 from kgen.tables.matrix import WarpgroupInstruction
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
-_MAX_STAGES = 8
+_STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
 _STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
 _BAND_ROWS = 2048  # tiles that run together then cover a square, which reads the least from memory
@@ -86,7 +86,9 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
         yield Rejection({}, "the problem is too small to pay for TMA")
         return
     # wgmma takes 64 rows or more of a and as few as 16 of b, and splits only a in registers.
-    either_way = isinstance(form, Convolution) or (m < n and (m <= 128 or arithmetic.split))
+    # With few waves, the other way round may also fill the last one better.
+    few_waves = not arithmetic.split and 0.5 < batch * m * n / (128 * 256 * request.target.sm_count) < 2
+    either_way = isinstance(form, Convolution) or (m < n and (m <= 128 or arithmetic.split)) or few_waves
     for swap in request.options("swap", YES_NO if either_way else ("no",)):
         turned = form.transposed() if swap == "yes" else form
         arithmetic = arithmetic_of(turned)
@@ -120,8 +122,11 @@ def _candidates(
     for parts in request.options("split", _splits(tiles, -(-facts.k // geometry.tile[2]), facts.target.sm_count)):
         store = store_of(geometry.wiring.form, facts, request, geometry.tile[1], parts)
         slabs = 2 if store.kind == "tma" else 1
-        fitting = (x for x in range(_MAX_STAGES, 2, -1) if geometry.shared_bytes(x, store, slabs) <= available)
-        for stages in request.options("stages", [next(fitting, 2)]):
+        # A block that has only one tile, and a small one, is bound by how much it can have in flight.
+        steps = -(-facts.k // (geometry.tile[2] * parts))
+        deepest = max(_STAGES, min(steps, 2 * _STAGES)) if tiles * parts <= facts.target.sm_count else _STAGES
+        fitting = (x for x in range(deepest, 2, -1) if geometry.shared_bytes(x, store, slabs) <= available)
+        for stages in request.options("stages", sorted({(most := next(fitting, 2)), min(most, _STAGES)})):
             knobs: Knobs = {**shape, "stages": stages, "split": parts}
             if reason := row_sums_refusal(geometry.wiring.form, store, parts, swap):
                 yield Rejection(knobs, reason)
@@ -186,7 +191,7 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         row_sums=row_sums(draft, params, form, store.width, columns),
         finisher=finisher(draft, params, sums, store.width, stores=store.kind != "tma"),
     )
-    combine(draft, form, facts, sums, parts)
+    combine(draft, form, sums, parts)
 
 
 _KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}

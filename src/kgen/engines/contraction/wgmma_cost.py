@@ -32,6 +32,10 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
     return {
         "launch": 2.5,
         "cluster": 0.3 * (geometry.cluster > 1),
+        # With half of shared memory or less, a block can start while the kernel before it ends.
+        "late_start": 0.5
+        * (2 * geometry.shared_bytes(stages, store, slabs) > target.shared_bytes or geometry.consumers == 2),
+        "scattered": waves * ending * (store.kind == "direct" and store.width == 1) / 4,
         "first_step": geometry.stage_bytes / 60e3,
         "ending": exposed * ending,
         # Stores that the consumers must wait for, at one SM's share of the write rate.

@@ -8,13 +8,12 @@ from kgen.emit.expression import convert
 from kgen.emit.params import Params
 from kgen.engines.contraction import cost
 from kgen.engines.contraction.epilogue import final_destination, finisher
-from kgen.engines.contraction.facts import facts_of, index_conditions
+from kgen.engines.contraction.facts import index_conditions
 from kgen.engines.contraction.narrow.readers import filter_reader, fixed_step, gradient_reader, image_reader
 from kgen.engines.contraction.narrow.stencil_geometry import Geometry, is_depthwise, rows_of
 from kgen.engines.contraction.narrow.stencil_terms import block_threads
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.draft import INDEX_LIMIT, Draft
-from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
 from kgen.normal.loops import Group, Loop, Merger, dims_of, extent_of, innermost, without_units
@@ -146,4 +145,4 @@ def lower_weight(geometry: Geometry, parts: int, shared_bytes: int, draft: Draft
         rounds=params.count("rounds", ceil_div(extent_of(_strips(geometry)), geometry.threads[1] * parts)),
         finisher=finisher(draft, params, sums, 1),
     )
-    combine(draft, output, facts_of(output, Request(draft.target, draft.values)), sums, parts)
+    combine(draft, output, sums, parts)
