@@ -201,6 +201,7 @@ GROUPED = "--attr-scales=wei:per_ocic:f16:32x1"
         ("--dt=f32 --attr-fpmath=bf16", "matmul(src, wei)", {"tf32"}),
         ("--dt=u8:s8:s8 --attr-zero-points=src:common:3", "matmul(f16(src - src_zp), wei)", set()),
         ("--dt=u8:s8:s8 --attr-zero-points=src:common:3000", "matmul(src - src_zp, wei)", set()),
+        ("--dt=s8 --attr-zero-points=src:common:3 --attr-fpmath=bf16:true", "matmul(f16(src - src_zp), wei)", set()),
         ("--dt=u8:s8:s32 --attr-zero-points=src:common:3", "matmul(src - src_zp, wei)", set()),
         ("--dt=u8:u4:s32 --attr-zero-points=wei:per_oc:s4", "matmul(src, s8(wei - wei_zp))", set()),
         ("--dt=f16 --attr-fpmath=tf32", "matmul(src, wei)", set()),

@@ -112,7 +112,7 @@ def _product(case: Case, factors: list[_Factor]) -> tuple[Expr, tuple[str, ...]]
     values = [factor.value for factor in factors]
     floats = [factor.stored for factor in factors if factor.stored.is_float]
     dtypes = [factor.dtype for factor in factors]
-    if mode == "strict" or not promote(*dtypes).is_float or not (to_integers or len(floats) == 2):
+    if mode == "strict" or not (floats or F32 in dtypes) or not (to_integers or len(floats) == 2):
         return call("matmul", *values), ()
     for half in (BF16, F16):
         if mode in (half.name, "any") and all(map(half.holds, floats)):
