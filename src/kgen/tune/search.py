@@ -41,7 +41,7 @@ def pending(problems: Iterable[Problem], search: Search, again: bool) -> list[Su
     subjects: dict[str, Subject] = {}
     for problem in problems:
         program = problem.program
-        if pinned(program.kernel, search.target) != [{}]:
+        if {} not in pinned(program.kernel, search.target):
             continue
         key = signature(program, problem.sizes)
         if key not in subjects and not (key in table and _applies(table[key], problem, search)):
