@@ -1,5 +1,7 @@
 """The peers, on PyTorch's CPU build: each computes what the kernel says, by the call that a skilled user would make."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,7 @@ CASES = [
         f"out sq: f32[m] = mean(v * v over n); {GEMM}",
     ),
     ("conv", f"x: {IMAGE}; f: {FILTER}; b: f32[g, k]; out y: {CONVOLVED} = relu(conv(x, f) + b); {CONV}, pad=1"),
+    ("conv", f"x: {IMAGE}; f: {FILTER}; b: f32[k]; out y: {CONVOLVED} = clamp(conv(x, f) + b, 0, 1); {CONV}"),
     ("conv", f"x: {IMAGE}; f: {FILTER}; out y: {CONVOLVED} = conv(x, f); {CONV}, pad=((0, 2), (1, 0)), dilation=2"),
     (
         "conv_bwd_data",
@@ -98,6 +101,16 @@ def test_a_peer_agrees_with_the_reference(calls, body):
     results = whole.run(tensors)
     assert [x.shape for x in results] == [x.shape for x in answers]
     assert agreement.difference(program, answers, results) <= agreement.tolerance(program)
+
+
+@pytest.mark.parametrize("index", [3, 5, 7, 11, 12, 14, -1])
+def test_the_compiler_is_given_a_trace_of_the_same_work(index, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    problem, tensors, answers = operands_and_answers(CASES[index][1])
+    program, sample = problem.program, {name: tensor.clone() for name, tensor in tensors.items()}
+    *_, peer = peers_of(program, problem.sizes, problem.scalars, sample, compiled=True)
+    assert peer.name == "torch.compile"
+    assert agreement.difference(program, answers, peer.run(tensors)) <= agreement.tolerance(program)
 
 
 @pytest.mark.gpu

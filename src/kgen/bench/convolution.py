@@ -32,13 +32,20 @@ def convolution(eager: Eager, node: Node, fuse: bool = False) -> Named | None:
     """With `fuse`, bias and ReLU go into cuDNN's own kernel."""
     if isinstance(node, Product) and node.windows:
         return _convolve(eager, node, None)
-    found = affine(eager, node) if fuse else None
-    if not found or found.product.kind != "conv" or (found.alpha, found.activation) != (1, "relu"):
+    # A clamp from 0, such as ReLU6, is a ReLU and then an upper limit.
+    clamped = eager.operands(node, "clamp")
+    limit = eager.number(clamped[2]) if clamped and eager.number(clamped[1]) == 0 else None
+    found = affine(eager, node if limit is None else clamped[0]) if fuse else None
+    wanted = ("conv", 1, "relu" if limit is None else None)
+    if not found or (found.product.kind, found.alpha, found.activation) != wanted:
         return None
     channels = set(found.product.dims) & set(found.product.args[1].dims)
     if len(found.addends) != 1 or found.addends[0][0] != 1 or not set(found.addends[0][1].dims) <= channels:
         return None
-    return _convolve(eager, found.product, eager.value(found.addends[0][1]))
+    result = _convolve(eager, found.product, eager.value(found.addends[0][1]))
+    if limit is not None and limit < torch.finfo(result.tensor.dtype).max:
+        result.tensor.clamp_(max=limit)
+    return result
 
 
 def _convolve(eager: Eager, node: Product, bias: Named | None) -> Named:

@@ -8,7 +8,7 @@ import torch
 
 from kgen.bench.eager import Dims, Eager, Named
 from kgen.bench.products import Affine, affine, factors
-from kgen.model.graph import Load, Node
+from kgen.model.graph import Load, Node, Product
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,20 @@ def matmul(eager: Eager, node: Node) -> Named | None:
     left, right, result = ("".join(letters[dim] for dim in dims) for dims in (a.dims, b.dims, node.dims))
     eager.calls.append("einsum")
     return Named(torch.einsum(f"{left},{right}->{result}", a.tensor, b.tensor), node.dims)
+
+
+def pure_matmul(eager: Eager, node: Node) -> Named | None:
+    """The product alone, with nothing written in place: the form in which `torch.compile` does its own fusing."""
+    if not isinstance(node, Product) or node.windows:
+        return None
+    a, b = factors(eager, node)
+    rows, columns = (tuple(dim for dim in node.dims if dim not in other.dims) for other in (b, a))
+    batch = tuple(dim for dim in node.dims if dim not in rows + columns)
+    left, right = (
+        x.aligned(batch + m + n).reshape([eager.extent(batch)] * bool(batch) + [eager.extent(m), eager.extent(n)])
+        for x, m, n in ((a, rows, node.over), (b, node.over, columns))
+    )
+    return Named((left @ right).view(eager.shape(batch + rows + columns)), batch + rows + columns)
 
 
 def _as_gemm(eager: Eager, a: Named, b: Named, found: Affine) -> _Gemm | None:

@@ -29,6 +29,8 @@ def race_peers(check: Check, compiled: bool) -> Fields:
     with _shared_stream(gpu):
         try:
             entries = list(_entries(gpu, check, sets, ours[0], compiled))
+        except torch.OutOfMemoryError:
+            raise MemoryError from None
         except (NotImplementedError, RuntimeError) as refusal:
             reason = f"PyTorch could not compute it: {str(refusal).splitlines()[0]}"
             return {"time_us": race(gpu, [ours], _capture)[0], "peers": [], "reason": reason}

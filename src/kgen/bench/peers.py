@@ -9,7 +9,7 @@ import torch
 
 from kgen.bench.convolution import convolution
 from kgen.bench.eager import Eager, Rule, Tensors
-from kgen.bench.matmul import matmul
+from kgen.bench.matmul import matmul, pure_matmul
 from kgen.bench.norms import norm
 from kgen.bench.operations import torch_dtype
 from kgen.bench.products import beneath_widening
@@ -94,7 +94,7 @@ def peers_of(program: Program, sizes: Values, scalars: Scalars, sample: Tensors,
         if "cudnn_convolution_relu" in fused.calls:
             yield fused
     if compiled:
-        yield _compiled(peer("whole", plain), sample)
+        yield _compiled(peer("whole", [norm, pure_matmul, convolution]), sample)
 
 
 def _layout(program: Program, node: Node) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from kgen.symbolic import Values
 from kgen.tables.targets import Target
 
 _SCALES = (1 / 64, 1 / 8, 8)  # of the first dimension, which is usually the one that varies from call to call
+_GROWTHS = (1, 4, 32)  # of any dimension, for instances that take only so much of it
 _EXTREMES = (0, 1, 2, 16, 1009, (1 << 20) + 7, (1 << 29) + 11)
 _WIDE = {"offsets": "wide"}
 
@@ -25,7 +26,7 @@ class Tier(IntEnum):
     """A call goes to the first tier that has an instance to accept it."""
 
     LISTED = 0  # for the listed sizes, and those around them
-    IRREGULAR = 1  # for odd sizes and addresses
+    IRREGULAR = 1  # for odd or long extents, and unaligned tensors
     GENERAL = 2
 
 
@@ -68,11 +69,12 @@ def variants_of(program: Program, listed: Sequence[Values], target: Target, tune
         extents = [int(first[dim] * scale) for scale in _SCALES]
         far = [x for x in extents if x and not any(x / 3 < sizes[dim] < x * 3 for sizes in listed)]
         add(_calls(program, first, [{dim: x} for x in far], aligned), Tier.LISTED, always=True)
-    odd = [{dim: first[dim] + 1 | 1} for dim in dims]
-    add(_calls(program, first, odd, aligned), Tier.IRREGULAR)
+    others = [{dim: first[dim] * scale + odd | odd} for scale in _GROWTHS for odd in (0, 1) for dim in dims]
+    add(_calls(program, first, others, aligned), Tier.IRREGULAR)
     add(_calls(program, first, [{}], unaligned), Tier.IRREGULAR)
     probes = list(_probes(program, unaligned))
-    variants += _most_general(program, target, probes)
+    for call in (*probes[:1], *probes[-1:]):
+        variants += _most_general(program, target, call, probes)
     add(iter(probes), Tier.GENERAL)
     return variants
 
@@ -116,17 +118,16 @@ def _probes(program: Program, addresses: Values) -> Iterator[_Call]:
     return _calls(program, base, changes, addresses)
 
 
-def _most_general(program: Program, target: Target, probes: Sequence[_Call]) -> list[Variant]:
-    """The instance that accepts the most probes, from among the fastest of each style for a small and a large call."""
+def _most_general(program: Program, target: Target, call: _Call, probes: Sequence[_Call]) -> list[Variant]:
+    """Of the fastest instance of each style for this call, the one that accepts the most probes."""
+    answers = survey(program, call.sizes, target, _WIDE, call.addresses)
+    styles: dict[Hashable, tuple[str, Candidate]] = {}
+    for engine, candidate in answers.candidates:
+        # Which knobs are in use decides what an instance accepts; their amounts seldom do.
+        style = (x if isinstance(x, str) else x == 1 for x in candidate.knobs.values())
+        styles.setdefault((engine, *style), (engine, candidate))
     found = []
-    for call in (*probes[:1], *probes[-1:]):
-        answers = survey(program, call.sizes, target, _WIDE, call.addresses)
-        styles: dict[Hashable, tuple[str, Candidate]] = {}
-        for engine, candidate in answers.candidates:
-            # Which knobs are in use decides what an instance accepts; their amounts seldom do.
-            style = (x if isinstance(x, str) else x == 1 for x in candidate.knobs.values())
-            styles.setdefault((engine, *style), (engine, candidate))
-        for engine, candidate in styles.values():
-            with contextlib.suppress(Unsupported):
-                found.append(Variant(answers.lower(engine, candidate), Tier.GENERAL, call.sizes))
-    return sorted(found, key=lambda variant: -sum(call.suits(variant.choice) for call in probes))[:1]
+    for engine, candidate in styles.values():
+        with contextlib.suppress(Unsupported):
+            found.append(Variant(answers.lower(engine, candidate), Tier.GENERAL, call.sizes))
+    return sorted(found, key=lambda variant: -sum(probe.suits(variant.choice) for probe in probes))[:1]
