@@ -19,6 +19,7 @@ LAYOUTS = {
     "groups": ("g, n, {image}, c", "g, k, {taps}, c", "g, n, {convolved}, k"),
     "first": ("n, g, c, {image}", "g, k, c, {taps}", "n, g, k, {convolved}"),
 }
+PLAIN = "n=2, h=9, w=11, r=3, s=3, pad=1"
 AWKWARD = "n=2, h=9, w=11, r=3, s=3, stride=(2, 1), dilation=(1, 2), pad=((1, 0), (2, 3))"
 IM2COL, FOLDED, MERGED = (f"engine=wgmma, loader={name}" for name in ("im2col", "folded", "merged"))
 STENCIL, PATCH = "engine=stencil", "engine=patch"
@@ -103,7 +104,7 @@ def test_the_stencil(device, direction, size, strip, layout, target):
     if target != "sm_90a" and device.kind == "gpu":
         pytest.skip("it is another maker's target")
     knob = "split=3" if direction == "weight" else "rounds=2"
-    text = conv(direction, f"n=2, h=9, w=11, r=3, s=3, pad=1, {size}", f"{STENCIL}, strip={strip}, {knob}", layout)
+    text = conv(direction, f"{PLAIN}, {size}", f"{STENCIL}, strip={strip}, {knob}", layout)
     ((problem, choice),) = choices(text, target)
     if target == "sm_90a":
         check(device, text)
@@ -115,13 +116,16 @@ def test_the_stencil(device, direction, size, strip, layout, target):
     ("direction", "layout", "size", "knobs"),
     [
         ("forward", "last", "g=3, c=8, k=4", "patch=4x5x2, warp_tile=16x8, rounds=2"),
+        ("forward", "last", "g=6, c=3, k=4", "patch=5x4x4, warp_tile=32x8"),
+        ("forward", "last", "g=3, c=16, k=8, stride=2", "patch=2x3x2"),
         ("forward", "first", "g=1, c=3, k=72", "patch=3x11x1, warp_tile=32x64"),
         ("forward", "groups", "g=2, c=1, k=16", "patch=8x8x1, warp_tile=64x16"),
         ("data", "last", "g=2, c=24, k=40", "patch=2x16x2, warp_tile=32x32"),
     ],
 )
 def test_the_patch_engine(device, direction, layout, size, knobs):
-    check(device, conv(direction, f"{AWKWARD}, {size}", f"{PATCH}, {knobs}", layout))
+    size = f"{PLAIN if 'stride' in size else AWKWARD}, {size}"
+    check(device, conv(direction, size, f"{PATCH}, {knobs}", layout))
 
 
 @pytest.mark.parametrize("size", ["g=8, c=16, k=8", "g=32, c=1, k=1"])

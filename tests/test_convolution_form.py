@@ -72,6 +72,11 @@ def test_a_pointwise_filter_is_a_plain_product(direction):
     assert not any(access.guards for access in form.accesses)
 
 
+def test_more_phases_than_a_grid_holds_are_refused():
+    with pytest.raises(Unsupported, match="strides multiply"):
+        form_of("data", f"w=4, s=1, c=1, stride={1 << 32}")
+
+
 def test_padding_past_what_an_index_holds_is_refused():
     with pytest.raises(Unsupported, match="padded image"):
         form_of("forward", f"w=4, s=1, c=1, stride={1 << 33}, pad={1 << 32}")

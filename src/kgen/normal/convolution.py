@@ -11,9 +11,11 @@ from kgen.errors import Unsupported
 from kgen.model.graph import Load, Node, Product, uncast
 from kgen.model.program import Program, Tensor, geometry
 from kgen.normal.contraction import Contraction, Epilogue, Operand, assemble, sole_product
-from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, substituted
+from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, extent_of, substituted
 from kgen.normal.windows import MAX_PADDED, Axis, Slide, slide
 from kgen.symbolic import ONE, Values
+
+_MAX_PHASES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,8 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
     slides = [slide(window, geometry(i), sizes, backward_data) for i, window in enumerate(product.windows)]
     if not all(condition(sizes) for one in slides for condition in one.conditions):
         raise Unsupported(f"a padded image has at most 2^{MAX_PADDED.bit_length() - 1} pixels along an axis")
+    if extent_of(tuple(loop for one in slides for loop in one.axis.phases))(sizes) > _MAX_PHASES:
+        raise Unsupported(f"in backward data the strides multiply to at most {_MAX_PHASES:,}")
     dimensions = Dimensions([*kept, *image.dims, *other.dims], sizes)
     loads = {
         node: _access(program.tensors[node.tensor], node.dims, dimensions, slides)

@@ -8,7 +8,17 @@ from kgen.emit.addressing import Indices
 from kgen.engines.contraction import cost
 from kgen.engines.contraction.epilogue import final_destination, finisher
 from kgen.engines.contraction.facts import Facts, facts_of, index_conditions
-from kgen.engines.contraction.narrow.patch_geometry import ELEMENT_BYTES, LANES, OP_K, OP_M, OP_N, Patch, patches
+from kgen.engines.contraction.narrow.patch_geometry import (
+    BUNDLE_FILTERS,
+    BUNDLE_PITCH,
+    ELEMENT_BYTES,
+    LANES,
+    OP_K,
+    OP_M,
+    OP_N,
+    Patch,
+    patches,
+)
 from kgen.engines.contraction.narrow.readers import reader
 from kgen.engines.contraction.narrow.stencil_geometry import extents_of, is_depthwise
 from kgen.engines.contraction.narrow.stencil_lowering import output_form
@@ -41,14 +51,16 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
 
 def _candidates(form: Convolution, op: MatrixInstruction, request: Request) -> Iterator[Candidate | Rejection]:
     facts = facts_of(output_form(form), request)
-    for shape, patch in patches(form, request):
+    across, filters = facts_of(output_form(form, across_groups=True), request), facts.n
+    bundle = BUNDLE_FILTERS // filters if filters in (2, 4, 8) and across.out_width >= 8 else 1
+    for shape, patch in patches(form, request, bundle):
         knobs: Knobs = {"patch": shape, "warp_tile": patch.warp_tile, "warps": patch.warps}
         if reason := patch.refusal(request.target.shared_bytes):
             yield Rejection(knobs, reason)
         elif shape[0] > 1 and len(patch.sides) == 1:
             yield Rejection(knobs, "with one axis, a patch has one row")
         else:
-            width = min(facts.out_width, patch.warp_tile[1] // 4, 8)
+            width = 8 if patch.bundle > 1 else min(facts.out_width, patch.warp_tile[1] // 4, 8)
             resident = cost.resident_blocks(request.target, patch.warps * LANES, patch.shared_bytes, patch.registers)
             slots = max(1, request.target.sm_count * resident // max(1, _columns(patch)))
             for rounds in request.options("rounds", {max(1, -(-patch.tiles // (slots * waves))) for waves in (1, 4)}):
@@ -69,19 +81,18 @@ def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: in
     target, threads, (pixels, filters) = facts.target, patch.warps * LANES, patch.warp_tile
     blocks = _columns(patch) * -(-patch.tiles // rounds)
     per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
-    pieces = -(-patch.places * patch.groups * patch.planes * patch.plane_channels // (patch.piece * threads))
-    loads = patch.piece // patch.image_width
+    pieces, loads = -(-patch.pieces // threads), patch.plane_channels // patch.image_width
     staged = -(-patch.filter_bytes // (8 * threads))
-    jobs = patch.groups * -(-patch.pixels // pixels)
-    gathers, products = pixels // 8 * 4 // patch.run, pixels * filters // (OP_M * OP_N)
-    stores = pixels * filters / LANES / out_width
-    job = patch.steps * (3 * gathers + products + filters // OP_N + 2) + pixels * 4
+    jobs, products = patch.groups * -(-patch.pixels // pixels), pixels * filters // (OP_M * OP_N)
+    gathers = pixels // OP_M * (1 if patch.by_matrices else 8 // patch.plane_channels)
+    stores = pixels * min(filters, max(patch.extents.filters, 1)) / LANES / out_width
+    job = patch.steps * (gathers * (2 if patch.by_matrices else 4) + products + filters // OP_N + 3) + pixels * 3
     job += int(stores * (8 + out_width * (facts.epilogue_ops + 0.5)))
     filling = pieces * (30 + 5 * loads) + 50
-    staging = staged * (30 + 40 // min(patch.widths[1], patch.run))
-    alone = staging + rounds * (filling + -(-jobs // patch.warps) * job)
+    staging = staged * (30 + 80 // patch.filter_width)
+    alone = staging + rounds * (filling + -(-jobs // (patch.warps * patch.bundle)) * patch.bundle * job)
     issued = patch.warps * (staging + rounds * filling) + rounds * jobs * job
-    shared: float = jobs * patch.steps * (gathers * max(1, patch.run // 2) + filters // 4 + 1)
+    shared: float = jobs * patch.steps * (max(gathers, pixels // 4) + filters // 4 + 1)
     shared += patch.warps * pieces * (4 + 2 * loads) + jobs * stores * 8
     read = patch.places * patch.groups * max(patch.extents.channels * ELEMENT_BYTES, 1)
     waits = 1 + (0 if patch.copied else pieces / patch.batch)
@@ -94,12 +105,14 @@ def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: in
         "shared_bound": per_sm * rounds * shared / cost.CYCLES_PER_US,
         "multiply_bound": per_sm * rounds * jobs * patch.steps * products * 1.6 / cost.CYCLES_PER_US,
         "cache_bound": per_sm * rounds * read / 40e3,
+        # L2 is slow to take writes that fill only part of a sector.
+        "partial_sectors": (out_width < 4) * facts.out_bytes / target.bytes_per_us,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
     }
 
 
 def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_width: int, draft: Draft) -> None:
-    form, sliding, output = patch.form, patch.form.sliding, output_form(patch.form)
+    form, sliding, output = patch.form, patch.form.sliding, output_form(patch.form, patch.bundle > 1)
     pairs = list(zip(sliding.axes, patch.sides, strict=True))
     for axis, side in pairs:
         baked = ((axis.tap.extent, side.taps), (axis.stride, side.stride), (axis.dilation, side.dilation))
@@ -107,13 +120,14 @@ def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_
     tiles = (Loop(extent_of(sliding.images)), *(Loop(ceil_div(axis.pixel.extent, side.tile)) for axis, side in pairs))
     channels = extent_of(sliding.channels).at_most(patch.planes * patch.plane_channels)
     draft.require([*output.conditions, *index_conditions(output), channels, extent_of(tiles).at_most(INDEX_LIMIT // 2)])
+    draft.require([extent_of(sliding.filters).equals(patch.extents.filters)] if patch.bundle > 1 else [])
     draft.label = f"patch_{sliding.image.dtype}_{'x'.join(str(side.tile) for side in patch.sides)}"
     draft.tilings += [
         Tiling(dims_of(sliding.groups), patch.groups, patch.groups + 1),
         Tiling(dims_of(sliding.filters), patch.warp_tile[1], patch.warp_tile[1] + 1),
         Tiling(dims_of(sliding.channels), patch.extents.channels, patch.extents.channels, summed=True),
         Tiling(dims_of(sliding.images), 1, 2),
-        *(Tiling(dims_of((axis.pixel,)), side.tile * side.stride, side.tile * side.stride + 1) for axis, side in pairs),
+        *(Tiling(dims_of((axis.pixel,)), side.tile, side.tile + 1) for axis, side in pairs),
     ]
     blocks = (
         Loop(ceil_div(extent_of(tiles), rounds)),
@@ -138,11 +152,12 @@ def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_
         shared_bytes=patch.shared_bytes,
         resident_blocks=resident,
         patch=patch,
-        # The places between neighbours along each axis.
-        pitches=[math.prod(side.places for side in patch.sides[index + 1 :]) for index in range(len(pairs))],
+        bundle_pitch=BUNDLE_PITCH,
+        # The slots between neighbours along each axis.
+        pitches=[math.prod(side.slots for side in patch.sides[index + 1 :]) for index in range(len(pairs))],
         pixels_first=main is not None and main.stride(sliding.axes[-1].position) == ONE,
         image=reader(draft, image, "image", sliding.image, along, patch.image_width, patch.copied),
-        weight=reader(draft, filter_, "weight", weights, along, min(patch.widths[1], patch.run)),
+        weight=reader(draft, filter_, "weight", weights, along, patch.filter_width),
         phase_split=filter_.split("phase"),
         has_tap=[filter_.test(guard) for axis in sliding.axes for guard in axis.tap_guards],
         splits={index: indices.split(index) for index in indices.groups},

@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.emit.vectors import widest_run
 from kgen.engines.contraction.grid import power_of_two
-from kgen.engines.contraction.narrow.stencil_geometry import Extents, even_share, extents_of
+from kgen.engines.contraction.narrow.stencil_geometry import MOST_STEP, Extents, even_share, extents_of
 from kgen.engines.contraction.operands import can_copy
 from kgen.engines.schedule import Request
 from kgen.normal.convolution import Convolution
@@ -16,7 +16,8 @@ from kgen.normal.loops import extent_of, innermost
 
 OP_M, OP_N, OP_K = 16, 8, 16
 LANES, ELEMENT_BYTES, ZERO_BYTES = 32, 2, 16
-_MOST_FRAGMENTS = 16  # of sums, in a warp
+BUNDLE_FILTERS, BUNDLE_PITCH = 16, 24  # a sector of results, and a row of them in shared memory
+_MOST_SUMS = 4096  # in a warp
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,15 @@ class Side:
     taps: int
     stride: int
     dilation: int
+    interleave: int = 1  # places this far apart are neighbours in shared memory
 
     @property
     def places(self) -> int:
         return (self.tile - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    @property
+    def slots(self) -> int:
+        return -(-self.places // self.interleave) * self.interleave
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Patch:
     warp_tile: tuple[int, int]  # pixels and filters; a block has just these filters
     warps: int
     widths: tuple[int, int]  # the widest loads along the channels of the image and of the filter
+    bundle: int  # the groups whose results a warp stores together, where one's would fill only part of a sector
 
     @property
     def pixels(self) -> int:
@@ -56,7 +63,7 @@ class Patch:
     @property
     def plane_channels(self) -> int:
         """The patch is planes of [place][channel], so narrow that neighbouring pixels fall in different banks."""
-        return min(OP_K, power_of_two(self.extents.channels))
+        return _plane_channels(self.extents)
 
     @property
     def planes(self) -> int:
@@ -66,48 +73,66 @@ class Patch:
     @property
     def plane_bytes(self) -> int:
         """Padded so that one place's channels, in plane after plane, fall in different banks too."""
-        place_bytes = self.plane_channels * ELEMENT_BYTES
-        return -(-self.places * place_bytes // 128) * 128 + max(16, place_bytes)
+        slots = math.prod(side.slots for side in self.sides)
+        return -(-slots * self.plane_channels * ELEMENT_BYTES // 128) * 128 + 16
 
     @property
-    def piece(self) -> int:
-        """The channels that a thread moves to the patch together."""
-        return min(8, self.plane_channels)
+    def pieces(self) -> int:
+        """A thread moves one plane's channels of one place at a time."""
+        return self.places * self.groups * self.planes
 
     @property
-    def run(self) -> int:
-        """The k that a lane reads from the patch together."""
-        return min(4, self.plane_channels)
+    def by_matrices(self) -> bool:
+        """Whether ldmatrix can read the patch."""
+        return self.plane_channels == 8
+
+    @property
+    def filter_width(self) -> int:
+        return min(self.widths[1], 2 if self.by_matrices else self.plane_channels)
 
     @property
     def image_width(self) -> int:
-        return min(self.widths[0], self.piece)
+        return min(self.widths[0], self.plane_channels)
 
     @property
     def copied(self) -> bool:
-        return self.image_width == self.piece and can_copy(self.form.sliding.image, self.piece)
+        return self.image_width == self.plane_channels and can_copy(self.form.sliding.image, self.plane_channels)
 
     @property
     def batch(self) -> int:
         """The pieces that a thread reads before it stores any, unless they are copied."""
-        pieces = self.places * self.groups * self.planes * self.plane_channels // self.piece
-        return even_share(-(-pieces // (self.warps * LANES)), min(8, 32 * self.image_width // self.piece))
+        return even_share(-(-self.pieces // (self.warps * LANES)), min(8, 32 * self.image_width // self.plane_channels))
+
+    @property
+    def terms(self) -> int:
+        return math.prod(side.taps for side in self.sides) * self.planes * self.plane_channels
 
     @cached_property
     def steps(self) -> int:
-        return -(-math.prod(side.taps for side in self.sides) * self.planes * self.plane_channels // OP_K)
+        return -(-self.terms // OP_K)
+
+    @property
+    def unrolled(self) -> int:
+        """Steps, so that one's loads overlap another's products."""
+        most = min(9, 2 * _MOST_SUMS // math.prod(self.warp_tile)) if self.by_matrices else 3
+        return max(count for count in range(1, most + 1) if self.steps % count == 0)
 
     @property
     def table_bytes(self) -> int:
-        return self.steps * OP_K // self.run * 4
+        return -(-self.steps * OP_K // self.plane_channels // 4) * 16
 
     @property
     def filter_bytes(self) -> int:
         return self.groups * self.steps * OP_K * self.warp_tile[1] * ELEMENT_BYTES
 
+    @property
+    def bundles_bytes(self) -> int:
+        return self.warps * self.warp_tile[0] * BUNDLE_PITCH * 4 if self.bundle > 1 else 0
+
     @cached_property
     def shared_bytes(self) -> int:
-        return ZERO_BYTES + self.table_bytes + self.filter_bytes + self.groups * self.planes * self.plane_bytes
+        patch_bytes = self.groups * self.planes * self.plane_bytes
+        return ZERO_BYTES + self.table_bytes + self.filter_bytes + self.bundles_bytes + patch_bytes
 
     @property
     def tiles(self) -> int:
@@ -120,16 +145,24 @@ class Patch:
 
     def refusal(self, shared_bytes: int) -> str | None:
         pixels, filters = self.warp_tile
-        if pixels % OP_M or filters not in (8, 16, 32, 64) or pixels * filters > _MOST_FRAGMENTS * OP_M * OP_N:
-            return "a warp's tile is a multiple of 16 pixels by 8, 16, 32 or 64 filters, and has at most 2048 sums"
-        if self.warps > 16:
-            return "a block has at most 16 warps"
+        if pixels % OP_M or filters not in (8, 16, 32, 64) or pixels * filters > _MOST_SUMS:
+            return (
+                f"a warp's tile is a multiple of 16 pixels by 8, 16, 32 or 64 filters, with at most {_MOST_SUMS} sums"
+            )
+        if any(max(side.stride, side.dilation) > MOST_STEP for side in self.sides):
+            return f"a stride or a dilation is at most {MOST_STEP:,}"
+        if self.warps > 16 or self.warps * LANES * self.registers > 65536:
+            return "a block has at most 16 warps, and fewer where their tiles are large"
         if self.shared_bytes > shared_bytes:
             return f"it needs {self.shared_bytes} bytes of shared memory, and there are {shared_bytes}"
         return None
 
 
-def patches(form: Convolution, request: Request) -> Iterator[tuple[tuple[int, int, int], Patch]]:
+def _plane_channels(extents: Extents) -> int:
+    return min(8, power_of_two(extents.channels))
+
+
+def patches(form: Convolution, request: Request, bundle: int) -> Iterator[tuple[tuple[int, int, int], Patch]]:
     """Each with its `patch` knob: a tile's rows, its pixels in a row, and a block's groups."""
     sliding, extents = form.sliding, extents_of(form.sliding, request)
     image, other = (
@@ -142,13 +175,16 @@ def patches(form: Convolution, request: Request) -> Iterator[tuple[tuple[int, in
     ]
     height, images = sizes[-2][0] if len(sizes) > 1 else 1, extent_of(sliding.images)(request.values)
     widest = min(64, max(OP_N, power_of_two(extents.filters)))
-    warp_tiles = {(pixels, widest) for pixels in (32, 64) if pixels * widest <= 2048} | {(64, min(widest, 32))}
+    warp_tiles = [(32, widest), (64, widest)]
     for shape in request.options("patch", _shapes(extents, height)):
         tile = [*[1] * len(sizes), *shape[:2]][-len(sizes) :]
         sides = tuple(Side(pixels, own, *window) for own, (pixels, *window) in zip(tile, sizes, strict=True))
-        menus = request.options("warp_tile", sorted(warp_tiles)), request.options("warps", (4, 8))
+        if _plane_channels(extents) == 8 and sides[-1].stride <= sides[-1].taps:
+            sides = (*sides[:-1], replace(sides[-1], interleave=sides[-1].stride))
+        menus = request.options("warp_tile", warp_tiles), request.options("warps", (4, 8))
         for warp_tile, warps in itertools.product(*menus):
-            yield shape, Patch(form, extents, images, sides, shape[2], warp_tile, warps, (image, other))
+            together = bundle if shape[2] % bundle == 0 and warp_tile[1] == OP_N else 1
+            yield shape, Patch(form, extents, images, sides, shape[2], warp_tile, warps, (image, other), together)
 
 
 def _shapes(extents: Extents, height: int) -> list[tuple[int, int, int]]:

@@ -17,6 +17,7 @@ _PIXELS = (1, 2, 4, 7, 8, 14)
 _MOST_PRODUCTS = 800  # in one unrolled step; more compiles slowly and spills out of the instruction cache
 _MAX_REGISTERS = 200
 _MOST_TAP_THREADS = 9
+MOST_STEP = 1 << 16  # of a stride or a dilation that is baked in; it keeps a tile's last positions within 32 bits
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class Geometry:
             return "a strip's columns and channels are powers of two, and a depthwise one has 1 channel"
         if math.prod(self.threads) > 1024 or (self.threads[2] > 1 and not self.form.sliding.sums_pixels):
             return "a block has at most 1024 threads, and only backward weight has several along the taps"
+        if max(self.extents.stride, self.extents.dilation) > MOST_STEP:
+            return f"a stride or a dilation is at most {MOST_STEP:,}"
         if self.products > _MOST_PRODUCTS or self.registers > min(_MAX_REGISTERS, 60000 // math.prod(self.threads)):
             return "a strip under the filter's last axis does not fit a thread's registers"
         return None

@@ -21,13 +21,13 @@ from kgen.plan import Tiling
 from kgen.symbolic import ONE, Int, ceil_div, lift
 
 
-def output_form(form: Convolution) -> Contraction:
+def output_form(form: Convolution, across_groups: bool = False) -> Contraction:
     """The contraction as the epilogue sees it. Its n runs along a thread's columns, or else its taps and channels."""
     sliding, epilogue = form.sliding, form.sliding.epilogue
     if sliding.sums_pixels:
         sides = (sliding.groups, sliding.filters, sliding.taps + sliding.channels)
-    elif is_depthwise(sliding):
-        sides = (sliding.phases, sliding.images + sliding.pixels, sliding.groups)
+    elif across_groups or is_depthwise(sliding):
+        sides = (sliding.phases, sliding.images + sliding.pixels, sliding.groups + sliding.filters)
     else:
         sides = (sliding.phases + sliding.groups, sliding.images + sliding.pixels, sliding.filters)
     merger = Merger([*epilogue.stores, *epilogue.loads.values()])
@@ -40,8 +40,6 @@ def _begin(draft: Draft, geometry: Geometry, output: Contraction, rounds: int) -
     last, (units, strips, _) = sliding.axes[-1], geometry.threads
     baked = ((last.tap.extent, x.taps), (last.stride, x.stride), (last.dilation, x.dilation))
     draft.require([*output.conditions, *index_conditions(output), *(size.equals(value) for size, value in baked)])
-    # A strip's last positions, past the end of a row, must still fit in 32 bits.
-    draft.require([lift(pixels * x.stride).at_most(INDEX_LIMIT // 4)])
     draft.label = f"stencil_{sliding.image.dtype}_{'x'.join(map(str, geometry.strip))}"
     across = units * columns if geometry.depthwise else units
     draft.tilings += [
@@ -49,7 +47,7 @@ def _begin(draft: Draft, geometry: Geometry, output: Contraction, rounds: int) -
         Tiling(dims_of(sliding.filters), columns, columns + 1),
         Tiling(dims_of(sliding.channels), channels, channels + 1, summed=not sliding.sums_pixels),
         Tiling(dims_of(rows_of(sliding)), 2, strips * rounds // 2 + 1, summed=sliding.sums_pixels),
-        Tiling(dims_of((last.pixel,)), pixels * x.stride, 3 * pixels * x.stride + 1, summed=sliding.sums_pixels),
+        Tiling(dims_of((last.pixel,)), pixels, 3 * pixels + 1, summed=sliding.sums_pixels),
     ]
 
 
