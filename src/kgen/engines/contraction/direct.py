@@ -169,8 +169,9 @@ def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident
     converts = (m * (facts.a.element_bytes < 4) + n * (facts.b.element_bytes < 4)) * k
     stores = m * n / min(n, facts.out_width)
     shuffles = m * n * math.log2(geometry.lanes_k)
+    addressing = loads[0] * (5 + facts.a.address_ops) + loads[1] * (5 + facts.b.address_ops)
     instructions = (
-        steps * (m * n * k + 5 * sum(loads) + converts) + 2 * shuffles + 8 * stores + m * n * facts.epilogue_ops + 60
+        steps * (m * n * k + addressing + converts) + 2 * shuffles + 8 * stores + m * n * facts.epilogue_ops + 60
     )
     read = (
         (min(block_m, facts.m) * facts.a.element_bytes + min(block_n, facts.n) * facts.b.element_bytes)

@@ -24,6 +24,7 @@ class Layout:
     width: int  # the elements that one load can take along that loop
     element_bytes: float
     total_bytes: float
+    address_ops: int = 0  # about how many instructions a load spends on splitting its indices and testing its guards
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     k_major = bool(k) and not (main and main.stride(innermost(rows)) == ONE and main.stride(innermost(k)) != ONE)
     along = innermost(k if k_major else rows)
     width = widest_run(request.holds, main, operand.loads.values(), along)
-    return Layout(
-        k_major, along, width, main.dtype.bits / 8 if main else 0, _bytes(operand.loads.values(), request.values)
-    )
+    total_bytes = _bytes(operand.loads.values(), request.values)
+    if main is None:
+        return Layout(k_major, along, width, 0, total_bytes)
+    splits = len(rows[1:]) + len(k[1:]) if main.guards or len(k) > 1 else 0
+    return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, 6 * splits + 8 * len(main.guards))
 
 
 def _bytes(accesses: Iterable[Access], values: Values) -> float:

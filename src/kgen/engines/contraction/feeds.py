@@ -8,7 +8,7 @@ from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.pack import pack, varying
+from kgen.engines.contraction.pack import pack, pack_cost, varying
 from kgen.engines.contraction.tma import Slot, map_conditions, plus, tensor_map
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Knobs, Request
@@ -49,6 +49,16 @@ class Walk(Protocol):
 
 
 @dataclass(frozen=True)
+class Windows:
+    """What the cost model knows of an image that TMA reads through a window."""
+
+    operand: str  # a or b
+    outside: float  # the share of it that is filled with zeros
+    skipped: float  # the share of it that a stride longer than the filter steps over
+    straddles: bool  # whether its lines start in the middle of cache lines
+
+
+@dataclass(frozen=True)
 class Wiring:
     """A way to feed a contraction. Its form may group the loops differently from the normal one."""
 
@@ -59,7 +69,7 @@ class Wiring:
     depth: int | None = None  # a tile's k, if the feeds depend on it
     walk: Walk | None = None  # the feeds then take a `Walk` for k
     box_rows: Mapping[str, int] = field(default_factory=dict)  # for a or b, if it comes in whole boxes of so many rows
-    line_cycles: Mapping[str, float] = field(default_factory=dict)  # for a or b, if TMA's rate of lines may limit it
+    windows: Windows | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +126,13 @@ def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, 
     axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
     access = operand.plain if operand.dtype == (F32 if dtype == TF32 else dtype) else None
     in_place = access is not None and request.holds(map_conditions(access, axes))
-    written = extent_of(batch + rows + form.k)(request.values) * planes * dtype.bytes
+    elements = extent_of(batch + rows + form.k)(request.values)
     return MatrixFeed(
-        operand, form.batch, rows, form.k, layout, k_major, 0 if in_place else layout.total_bytes + written + 1
+        operand,
+        form.batch,
+        rows,
+        form.k,
+        layout,
+        k_major,
+        0 if in_place else pack_cost(layout, elements, elements * planes * dtype.bytes),
     )

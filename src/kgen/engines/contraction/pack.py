@@ -13,6 +13,7 @@ from kgen.symbolic import ceil_div, lift, round_up
 from kgen.tables.dtypes import TF32
 
 _THREADS = 256
+_BYTES_PER_OP = 0.2
 _LANES_ALONG = 4  # when turning: this many lanes write side by side, and the others read side by side
 
 
@@ -20,6 +21,11 @@ def varying(group: Group, operand: Operand) -> Group:
     """The loops that the operand is not broadcast along."""
     affines = [affine for access in operand.loads.values() for affine in access.affines]
     return tuple(loop for loop in group if any(loop in affine.coefficients for affine in affines))
+
+
+def pack_cost(layout: Layout, elements: int, written_bytes: int) -> float:
+    """What a pre-pass reads and writes, with its work on addresses counted as the bytes that take as long."""
+    return layout.total_bytes + written_bytes + elements / layout.width * layout.address_ops * _BYTES_PER_OP + 1
 
 
 def pack(

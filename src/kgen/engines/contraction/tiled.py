@@ -234,7 +234,9 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
     else:
         fragments = (m / multiplier.granule[0] + n / multiplier.granule[1]) * k / 4
         multiplying = m * n * k / target.lanes + fragments
-    loading = sum(x.loads * (5 if x.copied else 7) for x in operands)
+    loading = sum(
+        x.loads * ((5 if x.copied else 7) + y.address_ops) for x, y in zip(operands, (facts.a, facts.b), strict=True)
+    )
     pieces = block_m * block_n / geometry.threads / split.cluster
     ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + geometry.warps[2]) / facts.out_width) + 80
     ahead = max(1, stages - 1) if all(x.copied for x in operands) else 1

@@ -137,7 +137,7 @@ def _candidates(
             else:
                 terms = terms_of(geometry, facts, store, stages, parts, tiles)
                 yield cost.candidate(
-                    "im2col" if geometry.wiring.line_cycles else "wgmma",
+                    "im2col" if geometry.wiring.windows else "wgmma",
                     knobs,
                     terms,
                     functools.partial(_lower, geometry, facts, store, stages, parts),

@@ -21,7 +21,6 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
     # A store that is not contiguous along n splits its index into loops for every element.
     per_element += 12 * (len(geometry.wiring.form.n) > 1 and parts == 1) / store.width
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
-    line_cycles = sum(x.lines * x.boxes * geometry.wiring.line_cycles.get(x.name, 0) for x in (geometry.a, geometry.b))
     exposed = 1 if geometry.pingpong else waves
     slabs = geometry.slabs(stages, store, target.shared_bytes)
     buffered = (slabs + geometry.held_slabs(store, slabs)) * store.slab_bytes * 4 * geometry.sharing
@@ -55,7 +54,6 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
         "ending_bound": waves * ending,
         "latency_bound": waves * steps / (stages - 1) * 0.7,
-        "lines_bound": waves * steps * line_cycles / cost.CYCLES_PER_US,
         "steps_bound": waves * steps * 0.08,
         "cache_bound": loaded / 50e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
@@ -65,4 +63,27 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **cost.combine_terms(facts, parts),
+        **_window_terms(geometry, facts, waves * steps, parts),
+    }
+
+
+def _window_terms(geometry: Geometry, facts: Facts, steps: int, parts: int) -> dict[str, float]:
+    """What a convolution's loads cost beyond a matrix's. `steps` are those of one SM."""
+    if not (windows := geometry.wiring.windows):
+        return {}
+    image, other = (geometry.a, geometry.b) if windows.operand == "a" else (geometry.b, geometry.a)
+    rows = (facts.m if windows.operand == "a" else facts.n) if image.k_major else image.rows
+    other_straddles = not other.k_major and other.rows % other.line_elements != 0
+    image_us, other_us = (steps * x.lines * x.boxes * x.planes / cost.CYCLES_PER_US for x in (image, other))
+    unread_bytes = windows.skipped * (facts.a if windows.operand == "a" else facts.b).total_bytes
+    return {
+        "memory_bound": (facts.total_bytes - unread_bytes) / facts.target.bytes_per_us,
+        # TMA takes about two cycles over a line, however short. It writes zeros far slower than it copies.
+        "lines_bound": 2 * (image_us * (1 + windows.straddles / 2) + other_us * (1 + other_straddles)),
+        "outside_bound": image_us * (2 + windows.outside * image.line_bytes / 16),
+        "straddling": (image_us * windows.straddles + other_us * other_straddles) / 2,
+        # L2 serves a line once to SMs that ask for it together, but again for each of one SM's taps.
+        "windows_bound": facts.batch * rows * facts.k * image.dtype.bytes / 6e6,
+        "image_as_b": image_us / 4 * (windows.operand == "b" and image.k_major),
+        "scattered_parts": (parts > 1 and facts.out_width == 1) * facts.batch * facts.m * facts.n / 2e5,
     }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.pack import pack
+from kgen.engines.contraction.pack import pack, pack_cost
 from kgen.engines.contraction.tma import Slot, map_conditions
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
@@ -97,4 +97,10 @@ def packing_of(operand: Operand, groups: tuple[Group, Group, Group], element_byt
     layout = layout_of(operand, rows, line, request)
     line_bytes = -(-extent_of(line)(request.values) * element_bytes // 64) * 64
     written = extent_of(batch + rows)(request.values) * line_bytes
-    return Packing(*groups, (batch, rows, line), operand, layout, layout.total_bytes + written + 1)
+    return Packing(
+        *groups,
+        (batch, rows, line),
+        operand,
+        layout,
+        pack_cost(layout, extent_of(batch + rows + line)(request.values), written),
+    )

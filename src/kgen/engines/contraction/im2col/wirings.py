@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kgen.engines.contraction.arithmetic import Arithmetic
-from kgen.engines.contraction.feeds import Feed, Wiring, matrix_feed
+from kgen.engines.contraction.feeds import Feed, Windows, Wiring, matrix_feed
 from kgen.engines.contraction.im2col.image import ImageFeed, inside_share, window_conditions
 from kgen.engines.contraction.im2col.regrouping import REGROUPINGS, Fold, widened
 from kgen.engines.contraction.im2col.sources import Source, in_place, packing_of
@@ -114,16 +114,15 @@ def _filter_feed(setting: _Setting, batch: Group) -> Feed:
     return FilterFeed(Source(sliding.other, straight, packing), *common, True)
 
 
-def _line_cycles(setting: _Setting, elements: int) -> dict[str, float]:
-    """What TMA spends on each line of the image, measured on an H100. It writes zeros far slower than it copies."""
-    values, sliding = setting.request.values, setting.sliding
-    channels, line_bytes = extent_of(sliding.channels)(values), min(SWIZZLE_BYTES, elements * setting.types[0].bytes)
-    inside = (
-        math.prod(inside_share(axis, values) for axis in sliding.axes) * channels / (channels + -channels % elements)
-    )
-    # A folded line starts anywhere in a sector.
-    cycles = 1.5 + line_bytes / 52 + (1 - inside) * line_bytes / 28 + 1.5 * bool(setting.fold)
-    return {"a" if setting.image_first else "b": cycles}
+def _windows(setting: _Setting, image: Feed, line_elements: int) -> Windows:
+    values, sliding, size = setting.request.values, setting.sliding, setting.types[0].bytes
+    channels, main = extent_of(sliding.channels)(values), sliding.image.main
+    inside = math.prod(inside_share(axis, values) for axis in sliding.axes)
+    inside *= channels / (channels + -channels % line_elements)
+    touched = math.prod(min(1, axis.tap.extent(values) / axis.stride(values)) for axis in sliding.axes)
+    pitch = 0 if image.pack_bytes or main is None else main.stride(sliding.axes[-1].position)(values) * size
+    straddles = setting.fold is not None or pitch % min(SWIZZLE_BYTES, line_elements * size) != 0
+    return Windows("a" if setting.image_first else "b", 1 - inside, 1 - touched, straddles)
 
 
 def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
@@ -136,8 +135,8 @@ def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
         # TMA fills with zeros past the last channel, but not past a group's last.
         image = _image_feed(setting, batch, {True: [channels.multiple_of(depth)], False: []})
         assert image
-        steps = ceil_div(product(axis.source.extent for axis in sliding.axes), extent_of(sliding.phases))
-        k = Loop(steps * round_up(channels, depth), dims_of(setting.form.sliding.channels))
+        all_steps = product(axis.source.extent for axis in sliding.axes) * ceil_div(channels, depth)
+        k = Loop(ceil_div(all_steps, extent_of(sliding.phases)) * depth, dims_of(setting.form.sliding.channels))
         form = _form(setting, sliding.epilogue, batch, sliding.images + sliding.pixels, (k,), image[1])
         feeds = (image[0], _filter_feed(setting, batch))
         a, b = feeds if setting.image_first else feeds[::-1]
@@ -147,7 +146,7 @@ def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
             b,
             depth=depth,
             walk=TapWalk(sliding.axes, channels, batch),
-            line_cycles=_line_cycles(setting, depth),
+            windows=_windows(setting, image[0], depth),
         )
 
 
@@ -177,7 +176,7 @@ def _summing_pixels(setting: _Setting) -> Iterator[Wiring]:
     feeds = (image[0], matrix_feed(form, other, filters, setting.types[1], setting.other_planes, request))
     a, b = feeds if setting.image_first else feeds[::-1]
     yield Wiring(
-        form, a, b, box_rows={"a" if setting.image_first else "b": line}, line_cycles=_line_cycles(setting, line)
+        form, a, b, box_rows={"a" if setting.image_first else "b": line}, windows=_windows(setting, image[0], line)
     )
 
 
