@@ -234,9 +234,8 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
     else:
         fragments = (m / multiplier.granule[0] + n / multiplier.granule[1]) * k / 4
         multiplying = m * n * k / target.lanes + fragments
-    loading = sum(
-        x.loads * ((5 if x.copied else 7) + y.address_ops) for x, y in zip(operands, (facts.a, facts.b), strict=True)
-    )
+    loading = sum(x.loads * (5 if x.copied else 7) for x in operands)
+    addressing = geometry.a.loads * facts.a.address_ops + geometry.b.loads * facts.b.address_ops
     pieces = block_m * block_n / geometry.threads / split.cluster
     ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + geometry.warps[2]) / facts.out_width) + 80
     ahead = max(1, stages - 1) if all(x.copied for x in operands) else 1
@@ -254,6 +253,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
         "cluster_size": split.cluster / 20 * (split.cluster > 1),
         "first_step": (loading + multiplying) * max(1, warps / 4) / cost.CYCLES_PER_US,
         "last_step": ending * max(1, warps / 4) / cost.CYCLES_PER_US,
+        "addressing": per_cycle * warps / 4 * steps * addressing,
         "latency_bound": waves * (steps / ahead) * 0.7,
         "waves_bound": waves * 1.0,
         "thread_bound": waves * (steps * (loading + multiplying + 30) + ending) * 2 / cost.CYCLES_PER_US,
