@@ -1,21 +1,28 @@
-"""Small kernels that each use a few instructions, on data for which every bit of the result is determined."""
+"""Small kernels that each use a few instructions, on data for which every bit of the result is determined.
+
+On a Hopper GPU, `python tests/probes.py` records the card's results for the machines that have none.
+"""
 
 import hashlib
 import itertools
+import json
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from kgen.check.data import encode
 from kgen.plan import Choice, Field, Im2col, Instance, Launch, Plan, Pointer, TensorMap
 from kgen.runtime.device import Arguments, Buffer
+from kgen.runtime.gpu import Gpu
 from kgen.symbolic import ZERO, lift
 from kgen.tables.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, S8, S32, TF32, U8
 from kgen.tables.matrix import INSTRUCTIONS, WarpgroupInstruction
 from kgen.tables.targets import TARGETS
 
 HOPPER = TARGETS["sm_90a"]
+RECORD = Path(__file__).with_name("probes.json")
 _SHARED_BYTES = 40 << 10
 _OUT_BYTES = 256 << 10
 _FRAME = """
@@ -118,6 +125,8 @@ _MATRICES = """
   store_matrices(lane * 5 % 32 * 32, load<4>(p.in + 2048 + 4 * lane));
   sync_block();
   dump(1024);
+  sync_block();
+  if (p.transposed) store_matrices_transposed(lane * 3 % 32 * 32, plain), sync_block(), dump(1024);
 """
 _REGISTERS = """
   if (thread < 128) release_registers<40>(); else claim_registers<232>();
@@ -323,7 +332,8 @@ def _tma():
 PROBES = {
     "shuffles, barriers and atomics": Probe(_THREADS, threads=128),
     "cp.async": Probe(_COPIES),
-    "ldmatrix and stmatrix": Probe(_MATRICES),
+    "ldmatrix and stmatrix": Probe(_MATRICES, numbers={"transposed": 0}),
+    "stmatrix, transposed": Probe(_MATRICES, numbers={"transposed": 1}),
     "setmaxnreg": Probe(_REGISTERS, threads=384),
     "clusters and mbarriers": Probe(_CLUSTER, cluster=2, tensor_map=tensor_map("in", F16, (64, 20), (64, 8), 128)),
     **_conversions(),
@@ -335,3 +345,13 @@ PROBES = {
 
 def fingerprint(output):
     return hashlib.sha256(output.tobytes()).hexdigest()[:16]
+
+
+def record(card, outputs):
+    fingerprints = {name: fingerprint(output) for name, output in outputs.items()}
+    RECORD.write_text(json.dumps({"card": card, "fingerprints": fingerprints}, indent=0) + "\n")
+
+
+if __name__ == "__main__":
+    gpu = Gpu()
+    record(gpu.name, {name: probe.run(gpu) for name, probe in PROBES.items()})

@@ -123,6 +123,11 @@ FAULTS = {
         wrapped("round_to_s32", "INLINE s32 planted(f32 x) { return round_to_s32(math_trunc(x)); }"),
         WRONG,
     ),
+    "ties away from zero": (
+        INT8.replace("* 0.01 + bias", "* 0.5").replace("bias: f32[n];", ""),
+        wrapped("round_to_s32", "INLINE s32 planted(f32 x) { return round_to_s32(x * 1.0000002f); }"),
+        WRONG,
+    ),
     "an f16 accumulator": (MMA, wrapped("multiply_add", IN_F16), WRONG),
     "a missing saturation": (
         INT8,
@@ -184,6 +189,7 @@ FAULTS = {
         "setmaxnreg",
     ),
     "consumers out of turn": (PINGPONG, in_source(r"\b(sync|arrive)_group\(", "(void)("), "race"),
+    "a block that ends before an arrival": (MULTICAST, without("cluster_wait", -1), "race|has ended"),
     "a stage released to one block of two": (
         MULTICAST,
         wrapped("barrier_arrive_at", "INLINE void planted(int at, int) { barrier_arrive(at); }"),

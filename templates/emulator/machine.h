@@ -62,6 +62,8 @@ struct Handover {
 
 struct Mbarrier : Handover {
   int agent, arrivals, pending, phase = 0;
+  // The block must wait for one of these before it ends, or another block's last arrival may find it gone.
+  int remote_phase = 0, remote_cluster_phase = 0;
   int64_t bytes = 0;
   std::vector<Box> loads;
   Waiters waiters;
@@ -113,7 +115,7 @@ struct History {
 };
 
 struct Block {
-  int index = 0, rank = 0, alive = 0;
+  int index = 0, rank = 0, alive = 0, awaited_cluster_phase = 0;
   struct alignas(16) Chunk { char bytes[16]; };
   std::vector<Chunk> shared;
   std::vector<History> histories;  // one for each chunk

@@ -58,8 +58,11 @@ void thread_main() {
   if (!current->warp->wgmmas.empty()) fail("the thread ends with a wgmma that nobody waited for");
   if (block.barriers[0].arrived && !block.barriers[0].expected) fail("divergence: the thread ends while others wait at a barrier");
   if (--block.alive == 0)
-    for (const auto& [at, mbarrier] : block.mbarriers)
+    for (const auto& [at, mbarrier] : block.mbarriers) {
       if (!mbarrier.loads.empty()) fail("the block ends while a TMA load still writes its shared memory");
+      if (mbarrier.remote_phase && block.awaited_cluster_phase < mbarrier.remote_cluster_phase)
+        fail("race: the block ends with no wait for another block's arrival at its mbarrier at byte %d", at);
+    }
   current->done = true;
   if (current->cluster_phase <= cluster.phase) --cluster.alive, release_cluster_if_full();
   run_next();
@@ -183,6 +186,7 @@ void cluster_arrive(bool releases) {
 void cluster_wait() {
   if (cluster.phase < current->cluster_phase) sleep_on(cluster.waiters, "the cluster barrier");
   current->warp->clock.join(cluster.clocks.complete);
+  current->block->awaited_cluster_phase = cluster.phase;
 }
 
 void set_registers(int count) {

@@ -113,11 +113,14 @@ void mbarrier_wait(int at, int parity) {
   if (!current->warp->clock.has_seen({barrier.agent, barrier.phase - 1}))
     fail("race: a wait at the mbarrier at byte %d is not ordered after the phase before the one it is for", at);
   current->warp->clock.join(barrier.complete);
+  if (barrier.phase >= barrier.remote_phase) barrier.remote_phase = 0;
 }
 
 void mbarrier_arrive(int at, int rank, int expected_bytes) {
   Mbarrier& barrier = mbarrier_of(rank < 0 ? *current->block : peer(rank), at);
   if (--barrier.pending < 0) fail("too many arrivals at the mbarrier at byte %d", at);
+  if (rank >= 0 && rank != current->block->rank)
+    barrier.remote_phase = barrier.phase + 1, barrier.remote_cluster_phase = current->cluster_phase + 1;
   barrier.bytes += expected_bytes;
   release_to(barrier.arriving);
   advance_if_complete(barrier);

@@ -82,7 +82,12 @@ def _contract(xp: Any, a: Array, a_dims: Dims, b: Array, b_dims: Dims, dims: Dim
         shape = [math.prod(extents[dim] for dim in group) for group in groups]
         return align_axes(array, own, sum(groups, ())).reshape(shape)
 
-    result = xp.matmul(matrices(a, a_dims, batch, rows, summed), matrices(b, b_dims, batch, summed, columns))
+    try:
+        result = xp.matmul(matrices(a, a_dims, batch, rows, summed), matrices(b, b_dims, batch, summed, columns))
+    except RuntimeError as error:
+        if "CUBLAS_STATUS_ALLOC_FAILED" in str(error):
+            raise MemoryError from error
+        raise
     order = batch + rows + columns
     return align_axes(result.reshape([extents[dim] for dim in order]), order, dims)
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from kgen.check.bounds import Slack, Value, add_up, uniform
 from kgen.check.data import decode
+from kgen.check.masks import any_true
 from kgen.check.products import product
 from kgen.check.reductions import reduce
-from kgen.model.graph import Apply, Cast, Const, Load, Node, Param, Product, Reduce
+from kgen.model.graph import Apply, Cast, Const, Load, Node, Param, Product, Reduce, walk
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
@@ -21,7 +22,8 @@ from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to
 
 Window = Mapping[str, slice]  # the part of each dimension that is wanted; all of any that it leaves out
-_CHUNK_ELEMENTS = 1 << 25  # a few dozen such arrays of float64 are alive at once
+_CHUNK_ELEMENTS = 1 << 23  # a few dozen such arrays of float64 are alive at once
+_FACTOR_ROOM = 4  # a product's factors need few copies, and are decoded again for every chunk
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,9 @@ class Reference:
     def _compute(self, node: Node, args: list[Value], window: Window) -> Value:
         xp = self.xp
         match node:
-            case Const():
-                return Value(xp.asarray(float(node.value)), ())
-            case Param():
-                return Value(xp.asarray(round_to(np, np.asarray(float(self.scalars[node.name])), node.dtype)), ())
+            case Const() | Param():
+                number = node.value if isinstance(node, Const) else self.scalars[node.name]
+                return Value(xp.asarray(round_to(np, np.asarray(float(number)), node.dtype)), ())
             case Load():
                 bits = self.tensors[node.tensor][(*(window.get(dim, slice(None)) for dim in node.dims), ...)]
                 return Value(decode(xp, bits, node.dtype), node.dims)
@@ -80,12 +81,13 @@ class Reference:
         nodes = self.program.nodes
         whole = {dim for node in nodes if isinstance(node, Reduce) for dim in node.over}
         whole |= {dim for w in self.program.windows for dim in (w.image, w.tap, w.convolved)}
+        factors = set(walk(arg for node in self.program.products for arg in node.args))
         steps = {dim: max(1, self.sizes[dim]) for dim in dims if dim not in whole}
 
         def largest(trial: Mapping[str, int]) -> list[int]:
             extents = {**self.sizes, **trial}
-            shapes = (dims, *(node.dims for node in nodes))
-            return sorted((math.prod(extents[dim] for dim in shape) for shape in shapes), reverse=True)
+            shapes = [(dims, 1), *((node.dims, _FACTOR_ROOM if node in factors else 1) for node in nodes)]
+            return sorted((math.prod(extents[dim] for dim in shape) // room for shape, room in shapes), reverse=True)
 
         while (now := largest(steps))[0] > _CHUNK_ELEMENTS:
             trials = [steps | {dim: (step + 1) // 2} for dim, step in steps.items() if step > 1]
@@ -152,11 +154,16 @@ def _apply(xp: Any, node: Apply, args: list[Value]) -> Value:
             slacks.append(
                 Slack(*(_farthest(xp, exact, at(index, -e), at(index, e)) for e in (slack.worst, slack.typical)))
             )
-    if dtype.is_float and function.roundoffs:
+    if dtype == F32 and function.name in ("+", "-", "*") and not any(slacks):
+        # The rounding is known, and is often none. A tie that follows must then go the right way.
+        error = xp.fmax(xp.abs(exact.astype(xp.float32) - exact), 0.0)
+        exact = xp.where(xp.isinf(error), xp.copysign(xp.inf, exact), exact)
+        slacks.append(uniform(2 * error) if any_true(error != 0) else None)
+    elif dtype.is_float and function.roundoffs:
         size = xp.abs(exact) + (function.cancels(xp, *exacts) if function.cancels else 0)
         # Subnormal results may be flushed on the way, and then multiplied by an argument of a hundred or so.
         slacks.append(uniform(size * (function.roundoffs * dtype.roundoff) + 2.0 ** (9 - dtype.exponent_bias)))
-        exact = xp.where(xp.abs(exact) > dtype.largest, exact * xp.inf, exact)
+        exact = xp.where(xp.abs(exact) > dtype.largest, xp.copysign(xp.inf, exact), exact)
     total = add_up(slacks)
     if total and exact.ndim:
         total = Slack(*(xp.broadcast_to(bound, exact.shape) for bound in (total.worst, total.typical)))

@@ -20,7 +20,7 @@ from kgen.tables.functions import Array
 
 # Up to here the reference runs on the host even for a GPU: CuPy compiles a kernel for each new kind of operation.
 _HOST_ELEMENTS, _HOST_TERMS = 1 << 19, 1 << 29
-_KEPT_ELEMENTS = 1 << 25
+_KEPT_ELEMENTS = 1 << 24  # about a gigabyte of bounds
 
 
 @dataclass(frozen=True)
