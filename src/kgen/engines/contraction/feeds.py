@@ -9,7 +9,7 @@ from kgen.emit.params import Params
 from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.facts import Layout, layout_of
 from kgen.engines.contraction.pack import pack, pack_cost, varying
-from kgen.engines.contraction.tma import Slot, map_conditions, plus, tensor_map
+from kgen.engines.contraction.tma import Slot, map_conditions, tensor_map
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
@@ -101,12 +101,7 @@ class MatrixFeed:
             outer = [
                 " + ".join(index if by == "1" else f"{index} * {by}" for index, by in zip(outer, strides, strict=True))
             ]
-        first, second = ("k", f"tile.{slot.row}") if self.k_major else (f"tile.{slot.row}", "k")
-        for plane in range(slot.planes):
-            for index in range(slot.boxes):
-                at = [plus(first, index * slot.line_elements), second + slot.own_lines, *outer]
-                lines.append(slot.load(name, plane * slot.boxes + index, [*at, str(plane)] if slot.planes > 1 else at))
-        return FeedCode(name, lines)
+        return FeedCode(name, lines + slot.loads(name, "k", outer))
 
 
 def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:

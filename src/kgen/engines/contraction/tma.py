@@ -1,5 +1,6 @@
 """One object decides an operand's swizzle, boxes and descriptor, so that they cannot disagree."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,6 +82,15 @@ class Slot:
     def own_lines(self) -> str:
         """What to add to a box's first line to get this block's."""
         return f" + rank * {self.lines // self.cluster}" if self.cluster > 1 else ""
+
+    def loads(self, tensor_map: str, k: str, outer: Sequence[str]) -> list[str]:
+        """All of a tile's boxes, from a map whose axes are k and the rows in either order, `outer`, and the planes."""
+        first, second = (k, f"tile.{self.row}") if self.k_major else (f"tile.{self.row}", k)
+        lines = []
+        for plane, box in itertools.product(range(self.planes), range(self.boxes)):
+            at = [plus(first, box * self.line_elements), second + self.own_lines, *outer]
+            lines.append(self.load(tensor_map, plane * self.boxes + box, [*at, str(plane)] if self.planes > 1 else at))
+        return lines
 
     def load(self, tensor_map: str, box: int | str, at: Sequence[str], offsets: Sequence[str] = ()) -> str:
         """`offsets` are those of a tap, for an im2col map."""

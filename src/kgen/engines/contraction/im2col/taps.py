@@ -6,7 +6,7 @@ from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.engines.contraction.feeds import FeedCode
 from kgen.engines.contraction.im2col.sources import Source
-from kgen.engines.contraction.tma import Slot, plus, tensor_map
+from kgen.engines.contraction.tma import Slot, tensor_map
 from kgen.engines.draft import Draft
 from kgen.normal.loops import Affine, Group, Loop, extent_of, substituted
 from kgen.normal.windows import Axis
@@ -73,9 +73,4 @@ class FilterFeed:
         lines = ["const int batch = tile.batch;", *indices.split("batch")] if self.batch else []
         lines += [f"const int {index} = k.{index};" for index in taps]
         outer = [tap, *([indices.name(self.group)] if self.group else [])]
-        first, second = ("k.channel", f"tile.{slot.row}") if self.k_major else (f"tile.{slot.row}", "k.channel")
-        for plane in range(slot.planes):
-            for index in range(slot.boxes):
-                at = [plus(first, index * slot.line_elements), second + slot.own_lines, *outer]
-                lines.append(slot.load(name, plane * slot.boxes + index, [*at, str(plane)] if slot.planes > 1 else at))
-        return FeedCode(name, lines)
+        return FeedCode(name, lines + slot.loads(name, "k.channel", outer))

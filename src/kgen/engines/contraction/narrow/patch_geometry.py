@@ -74,7 +74,8 @@ class Patch:
     def plane_bytes(self) -> int:
         """Padded so that one place's channels, in plane after plane, fall in different banks too."""
         slots = math.prod(side.slots for side in self.sides)
-        return -(-slots * self.plane_channels * ELEMENT_BYTES // 128) * 128 + 16
+        padding = max(16, 128 // power_of_two(self.groups * self.planes))
+        return -(-slots * self.plane_channels * ELEMENT_BYTES // 128) * 128 + padding
 
     @property
     def pieces(self) -> int:

@@ -19,25 +19,20 @@ def _touched(geometry: Geometry, request: Request, access: Access | None, pixel:
     """How many pieces of memory of this size a warp's lanes fall in. Neighbouring pixels are `step` apart."""
     if access is None or not geometry.units:
         return 0
-    sliding, (pixels, columns, channels), (_, filters, channel_chunks) = (
-        geometry.form.sliding,
-        geometry.strip,
-        geometry.chunks,
-    )
-    channel_chunks = channel_chunks if sliding.sums_pixels else 1
+    sliding, (pixels, columns, channels) = geometry.form.sliding, geometry.strip
+    filter_chunks, channel_chunks = geometry.chunks[1], geometry.chunks[2] if sliding.sums_pixels else 1
     loops = (*map(innermost, (sliding.groups, sliding.filters, sliding.channels)), pixel)
-    strides = [access.stride(loop)(request.values) * access.dtype.bits / 8 for loop in loops]
+    shares = (columns if geometry.depthwise else 1, columns, channels, pixels * step)
+    by_group, by_filter, by_channel, by_strip = (
+        access.stride(loop)(request.values) * share * access.dtype.bits // 8
+        for loop, share in zip(loops, shares, strict=True)
+    )
     offsets = set()
-    group_step, filter_step = strides[0] * (columns if geometry.depthwise else 1), strides[1] * columns
-    channel_step, strip_step = strides[2] * channels, strides[3] * pixels * step
     for lane in range(request.target.lanes):
         strip, unit = divmod(lane, geometry.threads[0])
-        group, filter_, channel = (
-            unit // channel_chunks // filters,
-            unit // channel_chunks % filters,
-            unit % channel_chunks,
-        )
-        offsets.add((group * group_step + filter_ * filter_step + channel * channel_step + strip * strip_step) // size)
+        rest, channel = divmod(unit, channel_chunks)
+        group, filter_ = divmod(rest, filter_chunks)
+        offsets.add((group * by_group + filter_ * by_filter + channel * by_channel + strip * by_strip) // size)
     return len(offsets)
 
 
