@@ -53,8 +53,9 @@ def test_copies_single_elements_and_nothing(device, shape, order):
     check(device, permute(shape, order))
 
 
-def test_a_band_changes_only_the_order_of_tiles(device):
-    check(device, permute((100, 40), (1, 0), schedule="tile=16x16, band=3"))
+@pytest.mark.parametrize(("dtype", "rows"), [("u8", 202), ("bf16", 201), ("f32", 204)])
+def test_tiles_may_overlap_so_as_to_write_whole_sectors(device, dtype, rows):
+    check(device, permute((2, rows, 40), (0, 2, 1), dtype, "tile=16x64, overlap=yes"))
 
 
 @pytest.mark.parametrize("engine", ["elementwise", "transpose"])
@@ -139,4 +140,7 @@ def test_instances_for_more_than_2_to_the_31_elements_at_their_edges(device, tex
 @pytest.mark.gpu
 @pytest.mark.parametrize("text", HUGE, ids=HUGE_NAMES)
 def test_more_than_2_to_the_31_elements(text):
-    check(Gpu(), text, edges=False)
+    gpu = Gpu()
+    if gpu.xp.cuda.Device().mem_info[1] < 60 << 30:
+        pytest.skip("the reference needs a larger GPU")
+    check(gpu, text, edges=False)

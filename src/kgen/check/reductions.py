@@ -70,7 +70,8 @@ def reduce(xp: Any, node: Reduce, arg: Value, whole: bool) -> Value:
     name = node.reduction.name
     if name == "nansum":
         name, values = "sum", xp.where(xp.isnan(values), 0.0, values)
-    rows = _Rows(xp, values, slack, node.args[0].dtype, whole and is_small_whole(xp, arg))
+    dtype = node.args[0].dtype
+    rows = _Rows(xp, values, slack, dtype, whole and dtype.is_float and is_small_whole(xp, arg))
     exact, slack = _ARITHMETIC[name](rows) if name in _ARITHMETIC else _selection(rows, name)
     dims = order if node.reduction.keeps_dims else kept
 

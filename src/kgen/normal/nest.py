@@ -12,6 +12,8 @@ from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Group, Loop, Merger, extent_of
 from kgen.symbolic import Values
 
+_CACHED_BYTES, _LONG_ROW_BYTES = 4e6, 2048
+
 
 @dataclass(frozen=True, eq=False)
 class Store:
@@ -102,6 +104,17 @@ def in_memory_order(loops: Iterable[Loop], access: Access | None, values: Values
     return tuple(sorted(loops, key=lambda loop: -((access and access.stride(loop)(values)) or math.inf)))
 
 
+def _sharing_neighbours(kept: Group, reduced: Group, swept: Sequence[Access], values: Values) -> Group:
+    """Long rows can be taken in any order, so those that share an operand too large for L2, such as a mask, adjoin."""
+    ranked = sorted(swept, key=lambda access: -elements(access, values))
+    shared = [x for x in ranked if elements(x, values) * x.dtype.bytes > _CACHED_BYTES and x.pointer.buffer]
+    if not shared or extent_of(reduced)(values) * ranked[0].dtype.bytes < _LONG_ROW_BYTES:
+        return kept
+    if any(ranked[0].stride(loop)(values) < extent_of(reduced)(values) for loop in kept):
+        return kept
+    return tuple(sorted(kept, key=lambda loop: loop not in shared[-1].offset.coefficients))
+
+
 def nest_of(
     kept: Iterable[Loop], reduced: Iterable[Loop], leaves: Mapping[Node, Access], stores: Sequence[Store], at: Values
 ) -> Nest:
@@ -113,7 +126,7 @@ def nest_of(
     leader = largest(swept or written, at)
     merger = Merger([*loads.values(), *written])
     return Nest(
-        merger.group(in_memory_order(kept, leader, at)),
+        merger.group(_sharing_neighbours(in_memory_order(kept, leader, at), reduced, swept, at)),
         merger.group(in_memory_order(reduced, leader, at)),
         {node: merger.access(access) for node, access in loads.items()},
         tuple(replace(store, access=merger.access(store.access)) for store in stores),

@@ -14,6 +14,7 @@ from kgen.symbolic import Values
 from kgen.tables.targets import Target
 
 MAX_THREADS = 1024
+BASE_REGISTERS = 24  # indices and addresses
 LINE_BYTES, SECTOR_BYTES = 128, 32
 _LAUNCH_US = 0.6
 _TRIP_US = 0.6  # to memory and back
@@ -25,6 +26,15 @@ _DIVISION = 5  # instructions, with the remainder and its stride
 
 
 @dataclass(frozen=True)
+class Breaks:
+    """How often memory is left in the middle of a contiguous stretch, in all."""
+
+    read: float
+    written: float
+    torn: float  # those of the written that fall inside a sector, which then goes to memory twice
+
+
+@dataclass(frozen=True)
 class Work:
     blocks: int
     threads: int
@@ -32,6 +42,7 @@ class Work:
     shared_bytes: int
     memory_bytes: float  # in all
     block_bytes: float  # that one block moves to and from L2, in whole sectors
+    breaks: Breaks
     instructions: float  # of one thread
     lines: float  # that the accesses of one warp touch, each counted again for each instruction
     trips: float = 1  # how often a thread waits for memory
@@ -41,9 +52,17 @@ class Work:
         share, warps = math.ceil(self.blocks / target.sm_count), self.threads / target.lanes
         resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
         life_us = self.trips * _TRIP_US + self.waits_us + self.instructions * _CYCLES_PER_STEP / CYCLES_PER_US
+        memory_us, sector_us = self.memory_bytes / target.bytes_per_us, SECTOR_BYTES / target.bytes_per_us
         return {
             "launch": _LAUNCH_US,
-            "memory_bound": self.memory_bytes / target.bytes_per_us,
+            "first_thread": min(life_us, 4 * _TRIP_US),
+            "last_wave": memory_us / max(1, share / resident),  # SMs run out of work at different times
+            "lone_blocks": share * life_us / resident**2,  # with few on an SM, nothing fills a block's pauses
+            "registers": memory_us * self.registers / 1000,
+            "read_breaks": self.breaks.read * sector_us,
+            "written_breaks": self.breaks.written * sector_us,
+            "torn_sectors": self.breaks.torn * sector_us,
+            "memory_bound": memory_us,
             "sectors_bound": share * self.block_bytes / _SM_BYTES_PER_US,
             "lines_bound": share * warps * self.lines / CYCLES_PER_US,
             "issue_bound": share * warps * self.instructions / _SCHEDULERS / CYCLES_PER_US,
@@ -105,18 +124,39 @@ def window(group: Group, count: int, values: Values) -> dict[Loop, int]:
     return reach
 
 
-def granules(access: Access, reach: Mapping[Loop, int], granule_bytes: int, values: Values) -> float:
-    """How many sectors or lines hold the elements in a window of the loops."""
+def _stretches(access: Access, reach: Mapping[Loop, int], gap_bytes: int, values: Values) -> tuple[int, float, bool]:
+    """The elements in a window of the loops: how many stretches they make, how long, and if they are out of line."""
     size = access.dtype.bits / 8
-    steps = sorted((access.stride(loop)(values) * size, count) for loop, count in reach.items())
-    pieces, piece_bytes, straddles = 1, size, False
-    for step, count in steps:
-        if step <= max(piece_bytes, granule_bytes):
-            piece_bytes += step * (count - 1)
-        elif count > 1:
-            pieces, straddles = pieces * count, straddles or step % granule_bytes != 0
-    covered = (piece_bytes - size) / granule_bytes + 1 if straddles else math.ceil(piece_bytes / granule_bytes)
-    return pieces * covered * bool(access.pointer.buffer)
+    count, length, askew = 1, size, False
+    for step, extent in sorted((access.stride(loop)(values) * size, extent) for loop, extent in reach.items()):
+        if step <= max(length, gap_bytes):
+            length += step * (extent - 1)
+        elif extent > 1:
+            count, askew = count * extent, askew or step % gap_bytes != 0
+    return count, length, askew
+
+
+def _granules(access: Access, reach: Mapping[Loop, int], granule_bytes: int, values: Values) -> float:
+    count, length, askew = _stretches(access, reach, granule_bytes, values)
+    covered = (length - access.dtype.bytes) / granule_bytes + 1 if askew else math.ceil(length / granule_bytes)
+    return count * covered * bool(access.pointer.buffer)
+
+
+def sector_bytes(accesses: Iterable[Access], block: Mapping[Loop, int], values: Values) -> float:
+    return SECTOR_BYTES * sum(_granules(access, block, SECTOR_BYTES, values) for access in accesses)
+
+
+def lines_of(request: Request, access: Access, move: Move, warp: Mapping[Loop, int]) -> float:
+    return move.accesses * min(request.target.lanes, _granules(access, warp, LINE_BYTES, request.values))
+
+
+def breaks_of(read: Iterable[Access], written: Iterable[Access], block: Mapping[Loop, int], values: Values) -> Breaks:
+    def count(access: Access) -> tuple[float, bool]:
+        stretches, length, askew = _stretches(access, block, SECTOR_BYTES, values)
+        return memory_bytes([access], values) / length * (stretches > 1), askew or length % SECTOR_BYTES != 0
+
+    stores = [count(access) for access in written]
+    return Breaks(sum(count(x)[0] for x in read), sum(n for n, _ in stores), sum(n for n, torn in stores if torn))
 
 
 def block_refusal(target: Target, threads: int, *counts: int) -> str | None:

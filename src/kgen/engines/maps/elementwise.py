@@ -1,6 +1,7 @@
 """Walks the output in order, a few runs to a thread. Any map fits; those that keep the fastest axis are best."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,10 +12,11 @@ from kgen.engines.maps.accessors import Accessors, Ends, Run
 from kgen.engines.maps.body import MAX_WIDTH, fetches, finish, widths
 from kgen.engines.maps.sequence import Answers, announce
 from kgen.engines.schedule import Rejection, Request
-from kgen.normal.loops import dims_of, extent_of
+from kgen.normal.loops import Access, dims_of, extent_of
 from kgen.normal.nest import Nest
 from kgen.plan import Tiling
 from kgen.symbolic import ceil_div
+from kgen.tables.targets import Target
 
 NAME = "elementwise"
 KNOBS = {"threads": 1, "width": 1, "unroll": 1}
@@ -32,41 +34,42 @@ class _Schedule:
 
 
 def propose(nest: Nest, request: Request) -> Answers:
-    target, values, count = request.target, request.values, nest.volume(request.values)
-    operations = cost.arithmetic(store.value for store in nest.stores)
-    spare = 24 + cost.working_registers(nest.nodes)
-    for width in request.options("width", widths(nest, values)):
-        run = Run("index", width, Ends.RAGGED if count % width else Ends.EVEN)
-        moves = [cost.move_of(request, access, {"index": nest.kept}, run) for access in nest.accesses]
-        warp = cost.window(nest.kept, target.lanes * width, values)
-        lines = sum(
-            move.accesses * min(target.lanes, cost.granules(access, warp, cost.LINE_BYTES, values))
-            for move, access in zip(moves, nest.accesses, strict=True)
-        )
-        held = sum(move.registers for move in moves[: len(nest.loads)])
+    for width in request.options("width", widths(nest, request.values)):
+        run = Run("index", width, Ends.RAGGED if nest.volume(request.values) % width else Ends.EVEN)
+        moves = {access: cost.move_of(request, access, {"index": nest.kept}, run) for access in nest.accesses}
         for threads in request.options("threads", (256, 128)):
             for unroll in request.options("unroll", (1, 2, 4, 8)):
-                schedule, registers = (
-                    _Schedule(threads, width, unroll),
-                    unroll * held + (operations > 0) * width + spare,
-                )
-                reason = cost.block_refusal(target, threads, width) or cost.register_refusal(target, threads, registers)
-                if reason or max(width, unroll) > MAX_WIDTH:
-                    yield Rejection(vars(schedule), reason or f"width and unroll are at most {MAX_WIDTH}")
-                    continue
-                block = cost.window(nest.kept, schedule.tile, values)
-                sectors = sum(cost.granules(access, block, cost.SECTOR_BYTES, values) for access in nest.accesses)
-                work = cost.Work(
-                    blocks=math.ceil(count / schedule.tile),
-                    threads=threads,
-                    registers=registers,
-                    shared_bytes=0,
-                    memory_bytes=cost.memory_bytes(nest.accesses, values),
-                    block_bytes=sectors * cost.SECTOR_BYTES,
-                    instructions=10 + unroll * (sum(move.instructions for move in moves) + width * operations),
-                    lines=unroll * lines,
-                )
-                yield candidate(NAME, vars(schedule), work.terms(target), partial(_lower, nest, schedule))
+                schedule = _Schedule(threads, width, unroll)
+                work = _work(nest, request, schedule, moves)
+                if reason := _refusal(request.target, schedule, work):
+                    yield Rejection(vars(schedule), reason)
+                else:
+                    yield candidate(NAME, vars(schedule), work.terms(request.target), partial(_lower, nest, schedule))
+
+
+def _refusal(target: Target, schedule: _Schedule, work: cost.Work) -> str | None:
+    if max(schedule.width, schedule.unroll) > MAX_WIDTH:
+        return f"width and unroll are at most {MAX_WIDTH}"
+    threads = schedule.threads
+    return cost.block_refusal(target, threads, schedule.width) or cost.register_refusal(target, threads, work.registers)
+
+
+def _work(nest: Nest, request: Request, schedule: _Schedule, moves: Mapping[Access, cost.Move]) -> cost.Work:
+    values, written = request.values, [store.access for store in nest.stores]
+    warp, block = (cost.window(nest.kept, n, values) for n in (request.target.lanes * schedule.width, schedule.tile))
+    operations = schedule.width * cost.arithmetic(store.value for store in nest.stores)
+    held = schedule.unroll * sum(moves[access].registers for access in nest.loads.values())
+    return cost.Work(
+        blocks=math.ceil(nest.volume(values) / schedule.tile),
+        threads=schedule.threads,
+        registers=cost.BASE_REGISTERS + held + (operations > 0) * schedule.width + cost.working_registers(nest.nodes),
+        shared_bytes=0,
+        memory_bytes=cost.memory_bytes(nest.accesses, values),
+        block_bytes=cost.sector_bytes(nest.accesses, block, values),
+        breaks=cost.breaks_of(nest.loads.values(), written, block, values),
+        instructions=10 + schedule.unroll * (sum(move.instructions for move in moves.values()) + operations),
+        lines=schedule.unroll * sum(cost.lines_of(request, access, move, warp) for access, move in moves.items()),
+    )
 
 
 def _lower(nest: Nest, schedule: _Schedule, draft: Draft) -> None:

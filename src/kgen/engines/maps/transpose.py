@@ -6,7 +6,7 @@ Inputs that run along `a` are turned, a small square at a time, in registers, an
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from kgen.emit.addressing import Indices
@@ -16,15 +16,15 @@ from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Run, is_whole
 from kgen.engines.maps.body import MAX_WIDTH, fetches, finish, widths
 from kgen.engines.maps.sequence import Answers, announce
-from kgen.engines.schedule import Rejection, Request
+from kgen.engines.schedule import YES_NO, KnobKind, Knobs, Rejection, Request
 from kgen.model.graph import Node
 from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of
 from kgen.normal.nest import Nest, in_memory_order, largest
 from kgen.plan import Tiling
-from kgen.symbolic import Values, ceil_div, lift
+from kgen.symbolic import Values, ceil_div
 
 NAME = "transpose"
-KNOBS = {"tile": 2, "threads": 1, "widths": 2, "band": 1}
+KNOBS: dict[str, KnobKind] = {"tile": 2, "threads": 1, "widths": 2, "overlap": YES_NO}
 _LONG_BYTES = 256  # a group takes in further loops until it runs this far
 _MAX_SLOTS = 64
 
@@ -46,7 +46,11 @@ class _Schedule:
     tile: tuple[int, int]  # along a and b, like the widths
     threads: int
     widths: tuple[int, int]
-    band: int  # tiles along b that neighbouring blocks take, before they move along a
+    overlap: int  # the elements along b that neighbouring tiles both read, so that each can write whole sectors
+
+    @property
+    def knobs(self) -> Knobs:
+        return {**vars(self), "overlap": YES_NO[self.overlap > 0]}
 
     @property
     def each(self) -> int:
@@ -79,7 +83,10 @@ def _axes(nest: Nest, values: Values) -> _Axes | None:
     rest = [loop for loop in nest.kept[:-1] if loop not in a]
     while rest and is_short(b, written) and nest.kept[-len(b) - 1] is rest[-1]:
         b.insert(0, rest.pop())
-    while rest and is_short(a, read) and read.stride(nearest := fastest(read, tuple(rest)))(values):
+    while rest and is_short(a, read):
+        nearest = fastest(read, tuple(rest))
+        if read.stride(nearest)(values) != (read.stride(a[0]) * a[0].extent)(values):
+            break
         a.insert(0, nearest)
         rest.remove(nearest)
     turned = (
@@ -107,15 +114,19 @@ def _schedules(nest: Nest, axes: _Axes, request: Request) -> Iterator[_Schedule]
         long_enough = all(side >= min(extent, 32 // size, 16) for side, extent in zip(tile, extents, strict=True))
         return long_enough and math.prod(tile) * size <= 32768
 
+    written = nest.stores[0].access
+    sector = cost.SECTOR_BYTES // written.dtype.bytes
+    tears = len(axes.b) == 1 and any(written.stride(loop)(values) % sector for loop in axes.a + axes.batch)
     tiles = [tile for tile in itertools.product(*sides) if is_sensible(tile)]
     least = min(1024, max(map(math.prod, tiles), default=0) * size)
     for tile in request.options("tile", [tile for tile in tiles if math.prod(tile) * size >= least]):
         (pair,) = request.options("widths", [(min(wide[0], tile[0]), min(wide[1], tile[1]))])
         most = math.prod(tile) // max(pair)
-        fitting = [threads for threads in (256, 128, 64) if threads <= most and math.prod(tile) * size <= 256 * threads]
-        for threads in request.options("threads", fitting or [request.target.lanes]):
-            for band in request.options("band", [1]):
-                yield _Schedule(tile, threads, pair, band)
+        needed = math.prod(tile) / min(256 // size, 32 * pair[0 if read else 1])
+        fitting = [threads for threads in (512, 256, 128, 64) if needed <= threads <= most]
+        for threads in request.options("threads", fitting or [max(request.target.lanes, min(512, most))]):
+            for overlap in request.options("overlap", YES_NO[: 1 + (tears and 4 * sector <= tile[1] < extents[1])]):
+                yield _Schedule(tile, threads, pair, sector * (overlap == "yes"))
 
 
 def _refusal(nest: Nest, axes: _Axes, request: Request, schedule: _Schedule) -> str | None:
@@ -126,6 +137,8 @@ def _refusal(nest: Nest, axes: _Axes, request: Request, schedule: _Schedule) -> 
             return f"a width is at most {MAX_WIDTH}, and divides the tile's side and the extent along it"
         if not 1 <= schedule.each // width <= _MAX_SLOTS:
             return f"the tile must give each thread from 1 to {_MAX_SLOTS} runs"
+    if schedule.overlap and not schedule.widths[1] <= schedule.overlap < schedule.tile[1]:
+        return f"tiles that overlap must be longer than {cost.SECTOR_BYTES} bytes along the output"
     if _shared_bytes(nest, axes, schedule) > request.target.shared_bytes:
         return "the tile does not fit in shared memory"
     return None
@@ -143,13 +156,13 @@ def propose(nest: Nest, request: Request) -> Answers:
     moves = cache(lambda access, run: cost.move_of(request, access, axes.groups, run))
     for schedule in _schedules(nest, axes, request):
         if reason := _refusal(nest, axes, request, schedule):
-            yield Rejection(vars(schedule), reason)
+            yield Rejection(schedule.knobs, reason)
             continue
         work = _work(nest, axes, request, schedule, moves)
         if reason := cost.register_refusal(request.target, schedule.threads, work.registers):
-            yield Rejection(vars(schedule), reason)
+            yield Rejection(schedule.knobs, reason)
         else:
-            yield candidate(NAME, vars(schedule), work.terms(request.target), partial(_lower, nest, axes, schedule))
+            yield candidate(NAME, schedule.knobs, work.terms(request.target), partial(_lower, nest, axes, schedule))
 
 
 def _work(
@@ -162,7 +175,7 @@ def _work(
         return cost.window(axes.a, along_a, values) | cost.window(axes.b, along_b, values)
 
     instructions = 30.0 + schedule.each * cost.arithmetic(store.value for store in nest.stores)
-    lines, registers = 0.0, 32 + cost.working_registers(nest.nodes)
+    lines, registers = 0.0, cost.BASE_REGISTERS + 8 + cost.working_registers(nest.nodes)
     for access in nest.accesses:
         is_turned = access in turned
         run = Run("a", schedule.widths[0]) if is_turned else Run("b", schedule.widths[1])
@@ -175,17 +188,19 @@ def _work(
         else:
             warp = window(max(1, reach // side_b), min(side_b, reach))
         instructions += calls * move.instructions
-        lines += calls * move.accesses * min(lanes, cost.granules(access, warp, cost.LINE_BYTES, values))
+        lines += calls * cost.lines_of(request, access, move, warp)
         registers += calls * move.registers * (access in nest.loads.values())
     batch, a, b = (extent_of(group)(values) for group in axes.groups.values())
-    sectors = sum(cost.granules(x, window(side_a, side_b), cost.SECTOR_BYTES, values) for x in nest.accesses)
+    block = window(side_a, side_b)
+    breaks = cost.breaks_of(nest.loads.values(), (store.access for store in nest.stores), block, values)
     return cost.Work(
-        blocks=batch * math.ceil(a / side_a) * math.ceil(b / side_b),
+        blocks=batch * math.ceil(a / side_a) * math.ceil((b + schedule.overlap) / (side_b - schedule.overlap)),
         threads=schedule.threads,
         registers=registers,
         shared_bytes=_shared_bytes(nest, axes, schedule),
         memory_bytes=cost.memory_bytes(nest.accesses, values),
-        block_bytes=sectors * cost.SECTOR_BYTES,
+        block_bytes=cost.sector_bytes(nest.accesses, block, values),
+        breaks=replace(breaks, torn=0) if schedule.overlap else breaks,
         instructions=instructions,
         lines=lines,
         waits_us=0.05 * bool(turned),
@@ -201,14 +216,11 @@ def _lower(nest: Nest, axes: _Axes, schedule: _Schedule, draft: Draft) -> None:
         f"{NAME}_{nest.stores[0].access.dtype}_{side_a}x{side_b}",
         Tiling(dims_of(axes.batch), 1, 2),
         Tiling(dims_of(axes.a), side_a, 2 * side_a + 1),
-        Tiling(dims_of(axes.b), side_b, min(schedule.band, 4) * side_b + 1),
+        Tiling(dims_of(axes.b), side_b, 2 * side_b + 1),
     )
-    bands, tiles_a = (
-        Loop(ceil_div(extent_of(axes.b), side_b * schedule.band)),
-        Loop(ceil_div(extent_of(axes.a), side_a)),
-    )
-    batch, within = Loop(extent_of(axes.batch)), Loop(lift(schedule.band))
-    order = (*[batch] * bool(axes.batch), bands, tiles_a, *[within] * (schedule.band > 1))
+    batch, tiles_a, overlap = Loop(extent_of(axes.batch)), Loop(ceil_div(extent_of(axes.a), side_a)), schedule.overlap
+    tiles_b = Loop(ceil_div(extent_of(axes.b) + overlap, side_b - overlap))
+    order = (*[batch] * bool(axes.batch), tiles_b, tiles_a)
     grid = Indices(accessors.params, {"tile": order})
     # The widest elements come first, so that every tile in shared memory is aligned.
     turned = sorted(axes.turned, key=lambda node: -node.dtype.bytes)
@@ -226,8 +238,9 @@ def _lower(nest: Nest, axes: _Axes, schedule: _Schedule, draft: Draft) -> None:
         grid=grid.split("tile"),
         batch=grid.name(batch) if axes.batch else "0",
         tile_a=grid.name(tiles_a),
-        tile_b=f"{grid.name(bands)} * {schedule.band} + {grid.name(within)}" if schedule.band > 1 else grid.name(bands),
-        exists=f"a < {accessors.extent('a')} && b < {accessors.extent('b')}",
+        tile_b=grid.name(tiles_b),
+        exists=f"a < {accessors.extent('a')} && {'b >= 0 && ' * (overlap > 0)}b < {accessors.extent('b')}",
+        row_start=overlap and accessors.offset("start", nest.stores[0].access),
         turned=[
             (fetch, node.dtype, schedule.depth(nest.loads[node]), start)
             for fetch, node, start in zip(fetches(accessors, turned, Run("a", width_a)), turned, starts, strict=False)

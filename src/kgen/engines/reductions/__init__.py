@@ -5,10 +5,9 @@ from functools import partial
 from kgen.engines import maps
 from kgen.engines.contraction.cost import candidate
 from kgen.engines.draft import Draft
-from kgen.engines.maps import cost
 from kgen.engines.maps.sequence import Answers, fastest, in_turn
 from kgen.engines.reductions import kernel
-from kgen.engines.reductions.geometry import Geometry, sweeps_of
+from kgen.engines.reductions.geometry import Geometry
 from kgen.engines.reductions.schedules import Menu
 from kgen.engines.reductions.split import split
 from kgen.engines.schedule import YES_NO, Engine, KnobKind, Rejection, Request, Shape
@@ -22,7 +21,6 @@ _KNOBS: dict[str, KnobKind] = {
     "keep": YES_NO,
     "atomic": YES_NO,
 }
-_KERNEL_US = 1.6  # a small kernel that follows a split
 
 
 def _propose_nest(nest: Nest, request: Request) -> Answers:
@@ -35,16 +33,9 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
         if reason := menu.refusal(geometry):
             yield Rejection(schedule.knobs, reason)
             continue
-        terms = menu.work(geometry).terms(request.target)
-        lower = partial(kernel.lower, menu.nest_for(schedule), geometry)
-        if schedule.split > 1 or schedule.atomic:
-            again, rate = len(sweeps_of(nest)) - 1, request.target.bytes_per_us
-            terms["later_kernels"] = _KERNEL_US * (1 + schedule.atomic + len(nest.levels) - 1 + again)
-            terms["later_bytes"] = (
-                again * cost.memory_bytes(nest.accesses, request.values) + 8 * menu.rows * schedule.split
-            ) / rate
-            lower = partial(_lower_split, nest, geometry)
-        yield candidate(kernel.NAME, schedule.knobs, terms, lower)
+        meter = menu.meters[schedule.keep]
+        lower = partial(_lower_split if schedule.split > 1 or schedule.atomic else kernel.lower, meter.nest, geometry)
+        yield candidate(kernel.NAME, schedule.knobs, meter.terms(geometry), lower)
 
 
 def _lower_split(nest: Nest, geometry: Geometry, draft: Draft) -> None:

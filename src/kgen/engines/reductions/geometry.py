@@ -75,10 +75,13 @@ class Geometry:
         """The warps that a team has lanes in."""
         return self.schedule.lanes // self.near
 
+    @property
+    def mailboxes(self) -> int:
+        return self.warps * (self.warps > 1) + (self.schedule.cluster > 1)
+
     def exchange_bytes(self, fold: Fold) -> int:
-        """The shared memory in which warps leave their states."""
-        shares = self.warps * self.schedule.cluster > 1
-        return shares * self.warps * self.block_rows * len(fold.start) * fold.dtype.bytes
+        """The shared memory in which warps leave their states, and then the block its own."""
+        return self.mailboxes * self.block_rows * len(fold.start) * fold.dtype.bytes
 
 
 def leader_of(nest: Nest, values: Values) -> Access | None:
