@@ -32,6 +32,7 @@ class Outcome:
 
     @property
     def results(self):
+        assert Path("results.json").exists(), self.output
         return json.loads(Path("results.json").read_text())
 
     def of(self, field):
@@ -72,6 +73,12 @@ def project(folder, text):
         yield folder
 
 
+def environment_for(root):
+    """That of a process which imports kgen from this checkout."""
+    path = os.pathsep.join(filter(None, [str(root / "src"), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+
+
 class Checkout:
     def __init__(self, folder):
         self.root = folder / "checkout"
@@ -84,7 +91,7 @@ class Checkout:
         (self.root / file).write_text(text.replace(old, new, 1))
 
     def start(self, *arguments, **options):
-        environment = os.environ | {"PYTHONPATH": str(self.root / "src"), "PYTHONDONTWRITEBYTECODE": ""}
+        environment = environment_for(self.root)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen([sys.executable, "-m", "kgen", *arguments], env=environment, **pipes, **options)
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import build_arguments, kgen, project, small_kernel, wait_until
+from commands import build_arguments, environment_for, kgen, project, small_kernel, wait_until
 from support import ROOT
 
 from kgen.build.cluster import ClusterPool
@@ -40,7 +39,7 @@ def cluster(tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("KGEN_CACHE_DIR", str(folder / name))
                 cache.adopt(emulator)
-                environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+                environment = environment_for(ROOT)
             command = [sys.executable, "-m", "dask", *arguments, *LOOPBACK]
             process = psutil.Popen(command, env=environment, cwd=folder / name, stderr=subprocess.DEVNULL)
             stack.callback(process.wait)

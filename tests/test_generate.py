@@ -10,7 +10,7 @@ import pytest
 from commands import Checkout, kgen, project, small_kernel
 from support import ROOT
 
-from kgen.build.shards import assign
+from kgen.build.shards import Load, assign
 
 LOCK = Path("generated/kgen.lock")
 
@@ -140,12 +140,15 @@ def test_an_instance_is_in_one_shard():
 
 
 def test_shards_are_even_and_a_new_instance_moves_few():
-    draw = random.Random(0)
-    costs = {f"instance_{index}": int(draw.lognormvariate(9, 0.8)) for index in range(400)}
-    places = assign(costs, 8)
-    loads = [sum(cost for name, cost in costs.items() if places[name] == shard) for shard in range(1, 9)]
-    assert max(loads) <= 1.1 * sum(loads) / 8
-    assert assign(dict(reversed(costs.items())), 8) == places
-    for index in range(10):
-        after = assign(costs | {f"new_{index}": 20000}, 8)
-        assert sum(after[name] != place for name, place in places.items()) <= 0.05 * len(costs)
+    draw, kinds = random.Random(0), ["matmul", "conv", ""]
+    loads = {f"x{index}": Load(draw.choice(kinds), int(draw.lognormvariate(6, 0.6))) for index in range(600)}
+    places = assign(loads, 8)
+    for counted in (kinds, ["conv"]):
+        costs = Counter()
+        for name, load in loads.items():
+            costs[places[name]] += load.cost * (load.kind in counted)
+        assert max(costs.values()) <= 1.15 * costs.total() / 8
+    assert assign(dict(reversed(loads.items())), 8) == places
+    for index in range(6):
+        after = assign(loads | {f"new{index}": Load("conv", 900)}, 8)
+        assert sum(after[name] != place for name, place in places.items()) <= 0.05 * len(loads)

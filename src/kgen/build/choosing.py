@@ -1,5 +1,6 @@
 """Chooses and lowers problems' instances in the pool, through the cache."""
 
+import gc
 import pickle
 import warnings
 import zlib
@@ -105,7 +106,9 @@ def _answer(batch: _Batch) -> _Answers:
         work = work_of(program, sizes, batch.target)
         return Chosen(own, choice.schedule, work, key, zlib.compress(pickle.dumps(choice), 1))
 
+    gc.disable()  # a survey makes thousands of small objects, and few cycles
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         chosen = [attempt(answer, sizes, pins) for sizes, pins in batch.requests]
+    gc.enable()
     return _Answers(chosen, [warning.message for warning in caught])

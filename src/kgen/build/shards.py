@@ -1,16 +1,18 @@
 """Splits a build among machines that do not talk to each other."""
 
+import functools
 import hashlib
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kgen.build.runs import Chosen, Run, by_instance
+from kgen.build.runs import Chosen, Run, Source, by_instance
 from kgen.errors import Error
 
 MAX_SHARDS = 1024
+_ALL = None  # among the kinds, all of them together
 _SLACK = 1.06  # how far above the mean a shard may be filled; with less, a new instance moves more of the others
-_PROBLEM_COST = 1500  # checking one more problem takes about as long as compiling so many more characters
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,13 @@ class Shard:
         return _preferences(name, self.count)[0] == self.index
 
 
+@dataclass(frozen=True)
+class Load:
+    # What a check costs differs tenfold between kinds of product, and by device. So each kind is spread evenly too.
+    kind: str
+    cost: int  # about the milliseconds that it takes to compile and check
+
+
 def parse_shard(text: str) -> Shard:
     found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_SHARDS:
@@ -31,11 +40,7 @@ def parse_shard(text: str) -> Shard:
 
 
 def in_shard(runs: Sequence[Run], shard: Shard) -> list[Run]:
-    costs = {
-        source.name: len(source.text) + _PROBLEM_COST * len({chosen.key for _, chosen in group})
-        for source, group in by_instance(runs).items()
-    }
-    places = assign(costs, shard.count)
+    places = assign({source.name: _load(source, group) for source, group in by_instance(runs).items()}, shard.count)
 
     def is_ours(run: Run) -> bool:
         if isinstance(run.chosen, Chosen):
@@ -45,15 +50,28 @@ def in_shard(runs: Sequence[Run], shard: Shard) -> list[Run]:
     return list(filter(is_ours, runs))
 
 
-def assign(costs: Mapping[str, int], count: int) -> dict[str, int]:
+def _load(source: Source, group: list[tuple[Run, Chosen]]) -> Load:
+    """It must be the same on every machine, so it is never a measured time."""
+    kind = max(("".join(node.kind for node in run.problem.program.products) for run, _ in group))
+    return Load(kind, 200 + len(source.text) ** 2 // 400_000 + 50 * len({chosen.key for _, chosen in group}))
+
+
+def assign(loads: Mapping[str, Load], count: int) -> dict[str, int]:
     """Rendezvous hashing with bounded loads: the costliest first, each to the shard it likes best that has room."""
-    room = _SLACK * sum(costs.values()) / count
-    loads = dict.fromkeys(range(1, count + 1), 0)
+    totals: Counter[str | None] = Counter()
+    for load in loads.values():
+        totals.update({load.kind: load.cost, _ALL: load.cost})
+    held: defaultdict[int, Counter[str | None]] = defaultdict(Counter)
+
+    def crowding(index: int, load: Load) -> tuple[float, ...]:
+        """Least, and the same, for every shard that has room."""
+        shares = ((held[index][kind] + load.cost) * count / totals[kind] for kind in (_ALL, load.kind))
+        return tuple(max(share, _SLACK) for share in shares)
+
     places = {}
-    for name, cost in sorted(costs.items(), key=lambda item: (-item[1], item[0])):
-        liked = _preferences(name, count)
-        places[name] = next((i for i in liked if loads[i] + cost <= room), None) or min(liked, key=loads.__getitem__)
-        loads[places[name]] += cost
+    for name, load in sorted(loads.items(), key=lambda item: (-item[1].cost, item[0])):
+        places[name] = min(_preferences(name, count), key=functools.partial(crowding, load=load))
+        held[places[name]].update({load.kind: load.cost, _ALL: load.cost})
     return places
 
 
