@@ -1,7 +1,9 @@
 """Runs a build's tasks on dask.distributed. Workers share no files, so entries of the cache travel with the tasks."""
 
+import concurrent.futures
 import contextlib
 import functools
+import logging
 import multiprocessing
 import queue
 import threading
@@ -65,6 +67,8 @@ def _outcome(future: Any) -> tuple[Any, list[cache.Parcel]]:
         result, parcels = future.result()
     except distributed.KilledWorker:
         return Failure("each worker that it was given to died"), []
+    except concurrent.futures.CancelledError:
+        raise _connection_lost() from None
     except Exception as error:
         raise Error(f"the cluster could not run a task: {error!r}", hint=_SAME_VERSION) from None
     return result, parcels
@@ -99,6 +103,7 @@ def _connect(address: str) -> Any:
         import distributed
     except ImportError:
         raise Error("--scheduler needs dask.distributed", hint="install kgen with its extra: [cluster]") from None
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # it logs a traceback for a lost connection
     try:
         if not address.strip():
             raise ValueError("the address is empty")
@@ -113,13 +118,17 @@ def _workers(client: Any, with_gpu: bool) -> dict[str, Any]:
     deadline = time.monotonic() + _WORKERS_S
     while time.monotonic() < deadline:
         if client.status != "running":
-            raise Error("the connection to the dask scheduler was lost", hint="what had finished is in the cache")
+            raise _connection_lost()
         workers: dict[str, Any] = client.scheduler_info(n_workers=-1)["workers"]
         if any(not with_gpu or worker["resources"].get(GPU_RESOURCE) for worker in workers.values()):
             return workers
         time.sleep(0.2)
     kind = "worker with a GPU" if with_gpu else "worker"
     raise Error(f"the cluster has had no {kind} for {_WORKERS_S} s", hint="start one with `dask worker`")
+
+
+def _connection_lost() -> Error:
+    return Error("the connection to the dask scheduler was lost", hint="what had finished is in the cache")
 
 
 def _parcels(paths: Iterable[Path]) -> list[cache.Parcel]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -102,20 +102,14 @@ def time_check(check: Check) -> Fields:
 
 
 def run_on_device(function: Measure, check: Check) -> Fields:
-    device = open_device(check.device)
-    with _memory_returned(device):
-        with contextlib.suppress(MemoryError):
-            return function(check)
-        raise OutOfMemory(f"it does not fit in the memory of the {device.name}, with what checking it needs")
-
-
-@contextlib.contextmanager
-def _memory_returned(device: Device) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if device.kind == "gpu" and (pool := device.xp.get_default_memory_pool()).free_bytes() > KEPT_GPU_BYTES:
-            pool.free_all_blocks()
+    device, fields = open_device(check.device), None
+    with contextlib.suppress(MemoryError):
+        fields = function(check)
+    if device.kind == "gpu" and (pool := device.xp.get_default_memory_pool()).free_bytes() > KEPT_GPU_BYTES:
+        pool.free_all_blocks()
+    if fields is None:
+        raise OutOfMemory(f"with what checking it needs, it does not fit in the memory that the {device.name} has free")
+    return fields
 
 
 def _unpack(packed: bytes) -> Choice:
