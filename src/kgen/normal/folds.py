@@ -13,11 +13,10 @@ from kgen.tables.functions import FUNCTIONS, Function
 N = TypeVar("N", bound=Node)
 NOWHERE = int(S32.largest)  # the position of a search that has found nothing
 
-# `library/reductions.cuh` defines these for the device. No spec can call them, so they need no reference.
-_DIFFERENCE, _EXP, _RECIPROCAL = (
-    Function(name, params, "", NotImplementedError, roundoffs=2)
-    for name, params in (("difference", "x y"), ("fast_exp", "x"), ("fast_reciprocal", "x"))
-)
+# `library/reductions.cuh` defines these for the device. No spec can call them.
+_DIFFERENCE = Function("difference", "x y", "unfused_difference(x, y)", lambda xp, x, y: x - y)
+_EXP = Function("fast_exp", "x", "fast_exp(x)", lambda xp, x: xp.exp(x))
+_RECIPROCAL = Function("fast_reciprocal", "x", "fast_reciprocal(x)", lambda xp, x: 1 / x)
 
 
 @dataclass(frozen=True, eq=False)

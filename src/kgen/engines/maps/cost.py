@@ -1,6 +1,8 @@
 """What a kernel that only moves data asks of the chip, as terms for the cost model."""
 
+import functools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from kgen.model.graph import Apply, Node, walk
 from kgen.normal.loops import Access, Group, Loop
 from kgen.normal.nest import elements
 from kgen.symbolic import Values
+from kgen.tables.functions import FUNCTIONS
 from kgen.tables.targets import Target
 
 MAX_THREADS = 1024
@@ -22,6 +25,8 @@ _BLOCK_US = 0.08  # an SM starts a block this often at most
 _SM_BYTES_PER_US = 60e3
 _SCHEDULERS = 4
 _CYCLES_PER_STEP = 3  # of a warp that runs alone
+_LIBRARY_STEPS = 20
+_STEPS = {"fast_exp": 2, "fast_reciprocal": 2, "/": 8, "math_pow": 60, "math_rint": 1, "math_trunc": 1, "math_floor": 1}
 _DIVISION = 5  # instructions, with the remainder and its stride
 
 
@@ -101,9 +106,20 @@ def arithmetic(roots: Iterable[Node], within: frozenset[Node] | None = None) -> 
 
 
 def _instructions(node: Node) -> int:
-    """A function's error bound is a fair guide to its length. In f64 the long ones take many more terms."""
-    length = int(node.function.roundoffs) if isinstance(node, Apply) else 1
-    return 1 if length <= 1 else length * (12 if node.dtype.bits == 64 else 1 if length <= 2 else 2)
+    return _length(node.function.device, node.dtype.bits == 64) if isinstance(node, Apply) else 1
+
+
+@functools.cache
+def _length(device_text: str, in_f64: bool) -> int:
+    """A function's instructions, counted from its text. In f64 nothing is approximated by the hardware."""
+    total = 0
+    for name, operator in re.findall(r"\b([a-z]\w*)\(|([*/?]| [-+] )", device_text):
+        if name.startswith("op_"):
+            total += _length(FUNCTIONS[name.removeprefix("op_")].device, in_f64)
+        else:
+            steps = _STEPS.get(name or operator, _LIBRARY_STEPS if name.startswith("math_") else 1)
+            total += max(3 * steps, 2 * _LIBRARY_STEPS) if in_f64 and steps > 1 else steps
+    return max(1, total)
 
 
 def working_registers(nodes: Iterable[Node]) -> int:
@@ -153,7 +169,7 @@ def lines_of(request: Request, access: Access, move: Move, warp: Mapping[Loop, i
 def breaks_of(read: Iterable[Access], written: Iterable[Access], block: Mapping[Loop, int], values: Values) -> Breaks:
     def count(access: Access) -> tuple[float, bool]:
         stretches, length, askew = _stretches(access, block, SECTOR_BYTES, values)
-        return memory_bytes([access], values) / length * (stretches > 1), askew or length % SECTOR_BYTES != 0
+        return memory_bytes([access], values) / length * (stretches > 1), askew or length < SECTOR_BYTES
 
     stores = [count(access) for access in written]
     return Breaks(sum(count(x)[0] for x in read), sum(n for n, _ in stores), sum(n for n, torn in stores if torn))

@@ -71,10 +71,13 @@ def _axes(nest: Nest, values: Values) -> _Axes | None:
     def is_short(group: list[Loop], access: Access) -> bool:
         return extent_of(tuple(group))(values) * access.dtype.bytes < _LONG_BYTES
 
-    if len(nest.kept) < 2:
-        return None
-    strays = [x for x in nest.loads.values() if fastest(x, nest.kept) is not nest.kept[-1]]
-    read = largest(strays, values) or largest(nest.loads.values(), values)
+    def is_out_of_order(access: Access) -> bool:
+        own = tuple(loop for loop in nest.kept if loop in access.offset.coefficients)
+        return in_memory_order(own, access, values) != own
+
+    unordered = [x for x in nest.loads.values() if is_out_of_order(x)]
+    strays = [x for x in unordered if fastest(x, nest.kept) is not nest.kept[-1]]
+    read = largest(strays or unordered, values)
     if read is None:
         return None
     keeps_axis = fastest(read, nest.kept) is nest.kept[-1]
