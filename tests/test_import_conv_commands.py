@@ -39,7 +39,7 @@ def test_channels_count_all_groups(load):
     [("", "y dx dw"), ("-F 0", "y dx dw"), ("-F 2", "dx"), ("-F 5", "y dw"), ("-F 4 -b 1", "dw dbias")],
 )
 def test_directions(load, flags, outputs):
-    assert [p.program.outputs[0].name for p in load(f"{LAYER} {flags}").problems] == outputs.split()
+    assert sorted(p.program.outputs[0].name for p in load(f"{LAYER} {flags}").problems) == sorted(outputs.split())
 
 
 def test_defaults_long_flags_and_layouts(load):

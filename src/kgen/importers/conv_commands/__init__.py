@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kgen.errors import Error, Location, Unsupported, raise_all
+from kgen.errors import Error, Errors, Location, Unsupported
+from kgen.importers.collecting import collect
 from kgen.importers.conv_commands import ck_profiler, miopen
 from kgen.importers.conv_commands.calls import Call, Word
 from kgen.importers.importer import Imported, Importer, Skipped, Source
-from kgen.model.syntax import Kernel, Size
+from kgen.model.syntax import Size
 
 _PROGRAM = re.compile(r"""(MIOpenDriver|ckProfiler)(?:\.exe)?["']?(?=[^\S\n]+[\w-])""", re.IGNORECASE)
 # What MIOpen's logger puts in front of a call. A call made twice is one problem; a line written twice is two.
 _LOGGED = re.compile(r"MIOpen(?:\(\w+\))?:|\[LogCmd", re.IGNORECASE)
 _WORD = re.compile(r"[^\s;]+|;")
 _ENDS_COMMAND = re.compile(r"#|;|\||&|\d?>")
-_MAX_ERRORS = 20
 
 
 @dataclass
@@ -62,7 +62,7 @@ def _read(source: Source) -> Imported:
     calls: dict[tuple[Call, int], Size] = {}
     skipped: dict[tuple[str, int], Skipped] = {}
     others: Counter[str] = Counter()
-    errors: list[Error] = []
+    errors = Errors()
     for serial, command in enumerate(_commands(source.text, str(source.path)), start=1):
         operation, own = command.words[0], 0 if command.logged else serial
         if not command.is_convolution:
@@ -78,25 +78,16 @@ def _read(source: Source) -> Imported:
             seen = skipped.get((name, own), Skipped(name, refusal.at or command.at, refusal.cause, 0))
             skipped[name, own] = replace(seen, repeat=seen.repeat + 1)
         except Error as error:
-            errors.append(error)
-            if len(errors) == _MAX_ERRORS:
-                break
-    raise_all(errors)
+            errors.add(error, command.at)
+    errors.check()
     if not calls and not skipped:
         hint = "a line looks like: MIOpenDriver convfp16 -n 64 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -F 1"
         raise Error("this file holds no convolution command", Location(str(source.path)), hint)
     if others:
         listed = ", ".join(f"{count} {name!r}" for name, count in others.items())
         warnings.warn(f"{source.path}: commands that are not convolutions are left out: {listed}", stacklevel=1)
-    return Imported({source.path.stem: _kernels(calls)}, tuple(skipped.values()))
-
-
-def _kernels(calls: dict[tuple[Call, int], Size]) -> tuple[Kernel, ...]:
-    sizes: dict[object, list[Size]] = {}
-    for (call, _), size in calls.items():
-        sizes.setdefault(call.kind, []).append(size)
-    kinds = dict.fromkeys(call.kind for call, _ in calls)
-    return tuple(replace(kind.kernel(), sizes=tuple(sizes[kind]), at=sizes[kind][0].at) for kind in kinds)
+    kernels = {kind: kind.kernel() for kind in {call.kind for call, _ in calls}}
+    return collect(source.path, ((kernels[call.kind], size) for (call, _), size in calls.items()), skipped.values())
 
 
 IMPORTER = Importer("conv", _recognises, _read)

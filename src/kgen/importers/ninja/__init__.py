@@ -4,14 +4,13 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 
-from kgen.errors import Error, Location, raise_all, suggest
+from kgen.errors import Error, Errors, Location, suggest
 from kgen.importers.importer import Imported, Importer, Source
 from kgen.importers.ninja import convolutions, products, reductions
 from kgen.importers.ninja.members import Member, declarations
 from kgen.importers.ninja.names import Name
 
 _FIRST_VERSION = 5
-_MAX_ERRORS = 20
 _HEADER = re.compile(r"""^[\t ,;"']*#[^\S\n]*ninja[^\S\n]+log[^\S\n]+v(\d{1,9})\b""", re.IGNORECASE | re.MULTILINE)
 # Start, end, modification time, path and hash. A spreadsheet may have changed the separators and the long numbers.
 _ENTRY = re.compile(
@@ -33,7 +32,7 @@ def _recognises(text: str) -> bool:
     return bool(_HEADER.search(text, 0, 4096))
 
 
-def _entries(source: Source) -> Iterator[tuple[str, Location] | Error]:
+def _entries(source: Source, errors: Errors) -> Iterator[tuple[str, Location]]:
     """The path of every line that records one. What stands above the header is a title."""
     file, header = str(source.path), _HEADER.search(source.text)
     start = source.text.count("\n", 0, header.start()) if header else 0
@@ -45,7 +44,8 @@ def _entries(source: Source) -> Iterator[tuple[str, Location] | Error]:
         elif len(text) <= _MAX_LINE and (entry := _ENTRY.fullmatch(text)):
             yield entry["path"], Location(file, number, line.index(entry["path"]) + 1, line)
         elif text.strip(',;"\t ') and not _COMMENT.match(text):
-            yield Error("this is not an entry of a ninja log", at, "one has a start, an end, a time, a path and a hash")
+            hint = "one has a start, an end, a time, a path and a hash"
+            errors.add(Error("this is not an entry of a ninja log", hint=hint), at)
 
 
 def _members(path: str, at: Location) -> list[Member] | str:
@@ -72,18 +72,12 @@ def _members(path: str, at: Location) -> list[Member] | str:
 
 def _read(source: Source) -> Imported:
     objects: dict[str, list[Member] | str] = {}
-    errors = []
-    for entry in _entries(source):
-        try:
-            if isinstance(entry, Error):
-                raise entry
-            if entry[0] not in objects:  # a rebuild appends the same path again
-                objects[entry[0]] = _members(*entry)
-        except Error as error:
-            errors.append(error)
-            if len(errors) == _MAX_ERRORS:
-                break
-    raise_all(errors)
+    errors = Errors()
+    for path, at in _entries(source, errors):
+        if path not in objects:  # a rebuild appends the same path again
+            with errors.at(at):
+                objects[path] = _members(path, at)
+    errors.check()
     specs, names = declarations(member for found in objects.values() if isinstance(found, list) for member in found)
     if not specs:
         hint = "kgen reads the objects under tensor_operation_instance/gpu"

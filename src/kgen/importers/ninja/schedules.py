@@ -47,7 +47,7 @@ _EXTRAS = {
     "": _Token(),
     "two_stage": _Token({"split": "16", "cluster": "1"}),
     "universal": _Token({"split": "4", "cluster": "1"}),  # in this library, always with split-k
-    "large_tensor": _Token({"offsets": "wide"}),
+    "large_tensor": _Token({"tile": "64x128x32", "offsets": "wide"}),
 }
 _RESTRICTIONS = {
     "": _Token(),
