@@ -132,3 +132,22 @@ def test_an_unknown_target_lists_the_known_ones():
     with pytest.raises(Error, match="unknown target") as raised:
         target_named("gfx908")
     assert all(name in raised.value.hint for name in TARGETS)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("gfx1100", "a: bf16[k, m]; b: bf16[k, n]; out y: bf16[m, n] = matmul(a, b); size m=1024, n=1024, k=32768"),
+        ("gfx1201", "a: f16[g, m, k]; b: f16[g, k, n]; out y: f16[g, m, n] = matmul(a, b); size g=999,m=49,n=32,k=49"),
+        ("gfx1201", "a: f64[k, m]; b: f64[n, k]; out y: s8[m, n] = matmul(a, b); size m=16, n=1024, k=1024"),
+        (
+            "gfx1201",
+            "a: f32[m, k]; b: f32[n, k]; c: f32[m, n]; d: f32[m, n]; e: f32[m, n]; f: f32[m, n]; g: f32[m, n]\n"
+            "out y: f32[m, n] = (matmul(a, b) + c - d) * e * f + g; size m=2048, n=2048, k=2048",
+        ),
+    ],
+    ids=["transposed fragments", "narrow loads", "many slices", "a wide epilogue"],
+)
+def test_default_schedules_that_press_on_the_registers_do_not_spill(name, lines):
+    ((_, choice),) = choices(f"kernel crowded {{ {lines} }}", name)
+    assert compile_instance(choice.instance).spill_bytes == 0, choice.schedule

@@ -284,7 +284,8 @@ def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: S
         cluster=split.cluster,
         grid=grid,
         geometry=geometry,
-        resident_blocks=geometry.blocks_promised,
+        # The promise was measured on Hopper. Other chips' compilers need more registers, and spill to keep it.
+        resident_blocks=geometry.blocks_promised if facts.target.name == "sm_90a" else 1,
         stages=stages,
         slices=geometry.warps[2],
         staged_rows=geometry.staging[0],
