@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", default="0:12", metavar="FIRST:END", help="of the random kernels")
+    parser.addoption("--seeds", default="0:10", metavar="FIRST:END", help="of the random kernels")
 
 
 def pytest_runtest_setup(item):

@@ -16,6 +16,8 @@ class Spec:
         self.sizes = {dim: random.choice(EXTENTS) for dim in dims}
         if random.random() < 0.3:
             self.sizes = {dim: -(-extent // 8) * 8 for dim, extent in self.sizes.items()}
+        if random.random() < 0.03:
+            self.sizes[random.choice(dims)] = 0
         while math.prod(self.sizes.values()) > limit:
             dim = random.choice(dims)
             self.sizes[dim] = random.choice([extent for extent in EXTENTS if extent <= self.sizes[dim]])
@@ -89,6 +91,8 @@ def _product(spec, batch, rows, columns, summed):
     for dtype, own in zip(_operand_types(spec), (rows, columns), strict=True):
         shuffled = random.random() < 0.3
         dims = [*batch, *own, *summed] if random.random() < 0.5 else [*batch, *summed, *own]
+        # The second operand may be the same for every batch.
+        dims = [dim for dim in dims if dim not in batch or not operands or random.random() < 0.8]
         name = spec.input(dtype, dims, shuffled)
         if random.random() < 0.12:
             name = f"{random.choice(['f16', 'bf16', 'f32'])}({name} * {spec.input('f32', spec.some(dims))})"
@@ -103,6 +107,18 @@ def matmul(random):
     )
     spec = Spec(random, batch + rows + columns + summed, 1 << 20)
     return _finish(spec, _product(spec, batch, rows, columns, summed), batch + rows + columns, random.random() < 0.3)
+
+
+def matmul_and_reduction(random):
+    batch = ["b"] if random.random() < 0.3 else []
+    spec, dims = Spec(random, [*batch, "m", "n", "k"], 1 << 21), [*batch, "m", "n"]
+    spec.lines.append(f"let x = {spec.post_ops(_product(spec, batch, ['m'], ['n'], ['k']), dims, 1)}")
+    if random.random() < 0.7:
+        spec.output(random.choice(TYPES), dims, "x", shuffled=False)
+    for over in random.choices(["n", "n", "n", "m"], k=random.randint(1, 2)):
+        value = f"{random.choice(['sum', 'mean', 'mean', 'amax'])}({random.choice(['x', 'x * x'])} over {over})"
+        spec.output("f32", [dim for dim in dims if dim != over], value)
+    return spec.text()
 
 
 def convolution(random):
@@ -165,4 +181,4 @@ def reduction(random):
     return _finish(spec, f"{name}(x over {axes})", kept)
 
 
-KINDS = {draw.__name__: draw for draw in (matmul, convolution, elementwise, reduction)}
+KINDS = {draw.__name__: draw for draw in (matmul, matmul_and_reduction, convolution, elementwise, reduction)}

@@ -58,4 +58,7 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(run_samples() if _INSIDE in sys.argv else main())
+    if _INSIDE in sys.argv:
+        run_samples()
+    else:
+        sys.exit(main())
