@@ -103,6 +103,8 @@ def convert(text: str, source: DType, to: DType, wraps: bool = False) -> str:
         return convert(f"from_{source}({text})", F32, to)
     if _is_narrow_float(to):
         return f"to_{to}({convert(text, source, F32)})"
+    if source.is_packed and to == F32:
+        return f"from_nibble({text})"
     if to.is_packed and wraps:
         return f"low_nibble<{to}>(u32({text}))"
     if to.is_float or to == BOOL or wraps or to.holds(source):
