@@ -4,6 +4,8 @@ import pytest
 from support import check, choices
 
 from kgen.errors import Unsupported
+from kgen.normal.loops import dims_of
+from kgen.normal.passes import passes_of
 
 STATISTICS = """kernel statistics {{
   x: {dtype}[{layout}]; alpha: f32 = 0.5; beta: f32 = 2
@@ -115,3 +117,29 @@ def test_64_lanes(device, layout, schedule):
 def test_a_schedule_that_cannot_be_obeyed_is_refused(schedule, reason):
     with pytest.raises(Unsupported, match=reason):
         choices(SOFTMAX.format(layout="m, n", size="m=4, n=400", schedule=f"schedule {schedule}"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out y: f32[m, n] = softmax(old(y) over n); schedule keep=yes, width=4",
+        "x: bf16[m, n]; out s: f32[] = amax(x over m, n) / 127; out y: s8[n, m] = x / s; schedule split=2",
+        "x: s4[m, n]; out y: s32[m] = sum(x over n)",
+        "x: f32[m, n stride 0]; out y: f32[m, n] = sum(x over n)",
+    ],
+    ids=["in place", "quantise", "packed", "broadcast"],
+)
+def test_unusual_operands(device, body):
+    check(device, f"kernel k {{ {body}; size m=5, n=197 }}", edges=False)
+
+
+def test_a_norm_with_three_outputs_is_one_kernel_that_reads_its_row_once():
+    ((_, choice),) = choices(NORM.format(layout="m, n", size="m=16384, n=4096", schedule=""))
+    assert len(choice.plan.launches) == 1
+    assert "keep=yes" in choice.schedule
+
+
+def test_rows_that_share_a_large_mask_adjoin():
+    ((problem, _),) = choices(SOFTMAX.format(layout="m, n", size="m=2048, n=2048", schedule=""))
+    (nest,) = passes_of(problem.program, problem.sizes).nests
+    assert dims_of(nest.kept) == ("m", "b")
