@@ -1,5 +1,6 @@
 """What a build is asked to do, and the device that it does it on."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -50,7 +51,8 @@ class Settings:
 
 def this_machine(device: str, named: Target | None) -> Machine:
     """What `--device` and `--target` come to here."""
-    card = gpu.Gpu() if device == "gpu" or ((device == "auto" or not named) and gpu.is_present()) else None
+    looks = (device == "auto" or not named) and _has_driver()
+    card = gpu.Gpu() if device == "gpu" or (looks and gpu.is_present()) else None
     target = named or (card.target if card else DEFAULT_TARGET)
     if card and device in ("auto", "gpu") and card.can_run(target):
         runtime = card.xp.cuda.runtime
@@ -61,3 +63,12 @@ def this_machine(device: str, named: Target | None) -> Machine:
     if device == "none":
         return Machine(target, "none")
     return Machine(target, "cpu", "emulator", f"{host.compiler_version()} {host.emulator_digest()}")
+
+
+def _has_driver() -> bool:
+    """NVIDIA's or AMD's. Asking CuPy takes most of a second."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return any(Path(node).exists() for node in ("/dev/kfd", "/dev/dxg"))
+    return True

@@ -1,5 +1,6 @@
 """Checks `schedule` lines, and expands them into the sets of knobs that they pin."""
 
+import functools
 import itertools
 import math
 
@@ -30,10 +31,7 @@ def check_schedule(line: syntax.Schedule) -> None:
             raise Error(f"unknown target {name}", line.at, f"the targets are {', '.join(sorted(known_targets))}")
     if math.prod(len(knob.options) for knob in line.knobs) > MAX_ALTERNATIVES:
         raise Error(f"this line asks for more than {MAX_ALTERNATIVES:,} instances", line.at, "list fewer alternatives")
-    engines = [engine for shape in shapes() for engine in shape.engines]
-    kinds: dict[str, list[KnobKind]] = {"engine": [(*(engine.name for engine in engines), AUTO)]}
-    for name, kind in (item for engine in engines for item in {**engine.knobs, **COMMON_KNOBS}.items()):
-        kinds.setdefault(name, []).append(kind)
+    kinds = _knob_kinds()
     for index, knob in enumerate(line.knobs):
         if knob.name not in kinds:
             raise Error(f"unknown knob {knob.name}", knob.at, suggest(knob.name, kinds))
@@ -43,6 +41,15 @@ def check_schedule(line: syntax.Schedule) -> None:
             if not any(fits(value, kind) for kind in kinds[knob.name]):
                 hint = " or ".join(dict.fromkeys(map(describe, kinds[knob.name])))
                 raise Error(f"{knob.name} cannot be {format_knob(value)}", knob.at, f"it takes {hint}")
+
+
+@functools.cache
+def _knob_kinds() -> dict[str, list[KnobKind]]:
+    engines = [engine for shape in shapes() for engine in shape.engines]
+    kinds: dict[str, list[KnobKind]] = {"engine": [(*(engine.name for engine in engines), AUTO)]}
+    for name, kind in (item for engine in engines for item in {**engine.knobs, **COMMON_KNOBS}.items()):
+        kinds.setdefault(name, []).append(kind)
+    return kinds
 
 
 def fits(value: syntax.KnobValue, kind: KnobKind) -> bool:

@@ -1,7 +1,9 @@
 """A folder of files named by what they were made from. Builds may share it, and may be killed at any moment."""
 
 import contextlib
+import functools
 import hashlib
+import io
 import json
 import os
 import uuid
@@ -33,8 +35,12 @@ class Parcel:
 
 
 def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kgen"
-    return Path(os.environ.get("KGEN_CACHE_DIR") or default).absolute()
+    return _folder(*map(os.environ.get, ("KGEN_CACHE_DIR", "XDG_CACHE_HOME", "HOME"))).absolute()
+
+
+@functools.cache
+def _folder(own: str | None, caches: str | None, home: str | None) -> Path:
+    return Path(own) if own else (Path(caches) if caches else Path(home or Path.home(), ".cache")) / "kgen"
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -46,16 +52,21 @@ def digest(parts: Iterable[str | bytes]) -> str:
 
 def find(kind: str, key: str) -> Entry | None:
     """The entry, unless it is absent or damaged."""
-    path = cache_dir() / kind / key
+    path = cache_dir().joinpath(kind, key)
     try:
-        record = json.loads(path.with_suffix(".json").read_bytes())
-        if record["format"] == FORMAT and record["digest"] == digest([path.read_bytes(), json.dumps(record["facts"])]):
+        record = json.loads(_read(f"{path}.json"))
+        if record["format"] == FORMAT and record["digest"] == digest([_read(path), json.dumps(record["facts"])]):
             with contextlib.suppress(OSError):  # a cache that cannot be written to still serves
                 os.utime(path)  # for pruning by last use
             return Entry(path, record["facts"], cached=True)
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
+
+
+def _read(path: str | Path) -> bytes:
+    with io.FileIO(path) as file:  # unbuffered, since a build with nothing to do reads thousands
+        return file.readall()
 
 
 def store(kind: str, key: str, content: bytes, facts: dict[str, Any]) -> Entry:
