@@ -143,6 +143,7 @@ def test_shards_merge_into_the_whole_build(built):
         (["--only", "plain", "--only", "scalde"], "did you mean scaled?"),
         (["--target", "sm_9"], "unknown target"),
         (["--out", "specs/a.kgen"], "cannot write specs/a.kgen"),
+        (["--json", "specs/a.kgen"], "would be overwritten"),
         (["--json", "specs"], "cannot write specs"),
     ],
 )

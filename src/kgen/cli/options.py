@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 
 class DeviceChoice(StrEnum):
@@ -12,6 +12,16 @@ class DeviceChoice(StrEnum):
     GPU = "gpu"
     CPU = "cpu"
     NONE = "none"
+
+
+def _not_a_spec(path: Path | None) -> Path | None:
+    """`--json specs/*.kgen` would otherwise put results in the place of the first spec."""
+    if path:
+        from kgen.sources import SPEC_SUFFIXES
+
+        if path.suffix.lower() in SPEC_SUFFIXES:
+            raise BadParameter(f"{path} is named like a spec, and would be overwritten")
+    return path
 
 
 Paths = Annotated[list[Path], Argument(metavar="PATH...", help="Folders of specs, specs, or files to import.")]
@@ -25,11 +35,15 @@ Only = Annotated[
 ]
 Jobs = Annotated[int | None, Option("--jobs", min=1, help="Worker processes. Default: one for each core.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="Where to write.")]
-JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results to this file.")]
+JsonFile = Annotated[
+    Path | None, Option("--json", metavar="FILE", callback=_not_a_spec, help="Write the results to this file.")
+]
 TimeLimit = Annotated[float, Option("--timeout", min=0.1, metavar="SECONDS", help="Fail a slower check.")]
 NoTuning = Annotated[bool, Option("--no-tuning", help="Ignore the tuning tables.")]
 ShardText = Annotated[str | None, Option("--shard", metavar="I/N", help="Only the Ith of N parts, counted from 1.")]
-JunitFile = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write the results as JUnit XML.")]
+JunitFile = Annotated[
+    Path | None, Option("--junit", metavar="FILE", callback=_not_a_spec, help="Write the results as JUnit XML.")
+]
 
 DEFAULT_OUT = Path("generated")
 DEFAULT_TIME_LIMIT = 120.0
