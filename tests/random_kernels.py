@@ -1,4 +1,4 @@
-"""Draws small kernels as spec text: types, layouts, sizes and post-ops."""
+"""Draws kernels as spec text: types, layouts, sizes and post-ops."""
 
 import math
 
@@ -11,7 +11,7 @@ REDUCTIONS = ["sum", "sum", "mean", "var", "norm2", "min", "max", "amax", "argma
 
 class Spec:
     def __init__(self, random, dims, limit):
-        """The extents of the dimensions multiply to `limit` or less."""
+        """The extents multiply to `limit` or less, before some are made large enough for other schedules."""
         self.random, self.lines, self.settings = random, [], {}
         self.sizes = {dim: random.choice(EXTENTS) for dim in dims}
         if random.random() < 0.3:
@@ -21,6 +21,9 @@ class Spec:
         while math.prod(self.sizes.values()) > limit:
             dim = random.choice(dims)
             self.sizes[dim] = random.choice([extent for extent in EXTENTS if extent <= self.sizes[dim]])
+        self.is_large = random.random() < 0.4
+        for dim in random.sample(dims, min(3, len(dims))) if self.is_large else ():
+            self.sizes[dim] *= random.choice([1, 4, 8, 16, 33])
 
     def some(self, items, chance=0.5):
         return [item for item in items if self.random.random() < chance]
@@ -128,13 +131,15 @@ def convolution(random):
     spec = Spec(random, ["n", *groups, "c", "k"], 1 << 11)
     if groups and random.random() < 0.4:
         spec.sizes |= {"g": random.choice([8, 16, 24]), "c": 1, "k": random.choice([1, 1, 2])}
-    spec.sizes["n"] = min(spec.sizes["n"], 3)
+    spec.sizes["n"] = min(spec.sizes["n"], 64 if spec.is_large else 3)
     geometry = {"stride": [], "dilation": [], "pad": []}
     for pixels, tap in zip(image, taps, strict=True):
         spec.sizes[tap], dilation = random.choice([1, 2, 3, 3, 5][: 7 - rank]), random.choice([1, 1, 1, 2, 3])
         pad = (random.randrange(3), random.randrange(3))
         reach = (spec.sizes[tap] - 1) * dilation + 1
-        spec.sizes[pixels] = max(1, reach - sum(pad)) + random.randrange((60, 12, 5)[rank - 1])
+        spec.sizes[pixels] = max(1, reach - sum(pad)) + random.randrange(
+            (60, 12, 5)[rank - 1] * (1 + 5 * spec.is_large)
+        )
         for name, value in zip(geometry, (random.choice([1, 1, 2, 3]), dilation, pad), strict=True):
             geometry[name].append(value)
     spec.settings |= {name: values[0] if rank == 1 else tuple(values) for name, values in geometry.items()}

@@ -5,7 +5,7 @@ import random
 import pytest
 from random_kernels import KINDS
 
-from kgen.check.edges import edge_sizes
+from kgen.check.edges import edge_sizes, reduced_sizes
 from kgen.check.validate import validate
 from kgen.engines.select import survey
 from kgen.sources import load_text
@@ -26,12 +26,12 @@ def draw_choice(draw, problem, target, offsets):
     addresses = {name: offsets.get(name, 0) * tensor.dtype.bytes for name, tensor in program.tensors.items()}
     found = survey(program, problem.sizes, target, {}, addresses)
     assert found.candidates, "every valid problem has an instance"
+    if not all(problem.sizes[dim] for tensor in program.tensors.values() for dim in tensor.dims):
+        return found.best()
     engine = draw.choice(sorted({name for name, _ in (*found.candidates, *found.rejections)}))
     pins = {"engine": engine}
-    for wanted in (
-        pins | draw.choice([{"split": 3}, {"cluster": 2}, {"stages": 2}, {"pingpong": "yes"}, {}, {}]),
-        pins,
-    ):
+    knobs = draw.choice([{"split": 3}, {"cluster": 2}, {"stages": 2}, {"pingpong": "yes"}, {}, {}])
+    for wanted in (pins | knobs, pins):
         if (pinned := survey(program, problem.sizes, target, wanted, addresses)).candidates:
             return pinned.lower(*draw.choice(pinned.candidates))
     return found.lower(*draw.choice(found.candidates))
@@ -50,6 +50,7 @@ def test_a_random_kernel_is_right(device, kind, seed):
     print(choice.schedule)
     if target.dialect == "cuda":
         compile_instance(choice.instance)
-    for sizes in (problem.sizes, *edge_sizes(problem.program, choice.plan, problem.sizes)):
+    request = (problem.program, choice.plan, problem.sizes)
+    for sizes in (reduced_sizes(*request), *edge_sizes(*request)):
         print(sizes)
         validate(device, problem.program, choice, sizes, problem.scalars, offsets)

@@ -20,23 +20,23 @@ def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
     tiled = {dim for tiling in plan.tilings for dim in tiling.dims}
     kept = {dim for node in program.products for dim in node.dims}
     small = _nearest(program, plan, sizes, [(tiling, 1) for tiling in plan.tilings])
-    taps = math.prod(small[window.tap] for window in program.windows if window.tap not in tiled | kept)
+
+    def with_taps(tiling: Tiling, extent: int) -> int:
+        """A convolution's taps multiply either the length of its sums or the number of its outputs."""
+        taps = (w.tap for w in program.windows if w.tap not in tiled and (w.tap in kept) != tiling.summed)
+        return max(min(extent, 2), -(-extent // math.prod(small[tap] for tap in taps)))
 
     def under(tiling: Tiling) -> int:
-        return -max(1, tiling.tile - 1)
-
-    def long_sum(tiling: Tiling, terms: int) -> int:
-        # A convolution goes through its summed dimensions once for each tap.
-        return -(-min(tiling.many, terms) // taps)
+        return max(1, tiling.tile - 1)
 
     wanted: list[Callable[[Tiling], int]] = [
         lambda tiling: 1,
-        under,
+        lambda tiling: -under(tiling),
         lambda tiling: tiling.tile,
         lambda tiling: tiling.tile + (tiling.tile > 1 or tiling.summed),
-        lambda tiling: long_sum(tiling, tiling.many) if tiling.summed else under(tiling),
-        # Enough steps that a ring of stages wraps around in the middle of a block's second or third tile.
-        lambda tiling: long_sum(tiling, 2 * tiling.tile + 1) if tiling.summed else tiling.many,
+        lambda tiling: with_taps(tiling, tiling.many) if tiling.summed else -with_taps(tiling, under(tiling)),
+        # Three steps, so that a ring of stages wraps around in the middle of a block's second or third tile.
+        lambda tiling: with_taps(tiling, min(tiling.many, 2 * tiling.tile + 1) if tiling.summed else tiling.many),
     ]
     edges = [_nearest(program, plan, sizes, [(tiling, extent(tiling)) for tiling in plan.tilings]) for extent in wanted]
     edges.append(_other_window(program, plan, edges[0]))
@@ -92,7 +92,7 @@ def _nearest(
     program: Program, plan: Plan, sizes: Values, wanted: Sequence[tuple[Tiling, int]], least: Values | None = None
 ) -> Values:
     """Move one dimension at a time, as near to its goal as the plan allows. A negative goal means "at most"."""
-    current, least = sizes, least or {}
+    current, least = _accepted(program, plan, sizes, dict(sizes)) or sizes, least or {}
     tiled = {dim for tiling, _ in wanted for dim in tiling.dims}
     untiled = [(dim, _SMALL) for dim in program.free if dim not in tiled and dim not in program.stride_names]
     outer = [(dim, 2 if abs(goal) > 1 else 1) for tiling, goal in wanted for dim in tiling.dims[:-1]]
@@ -137,7 +137,8 @@ def _with_strides(program: Program, before: Values, sizes: dict[str, int]) -> di
     refitted: dict[str, int] = {}
     for tensor in program.tensors.values():
         reach = 1
-        axes = zip(tensor.axes, tensor.shape, tensor.axis_strides, strict=True)
+        # An axis of one element has the stride of the one outside it, and must come first.
+        axes = reversed(list(zip(tensor.axes, tensor.shape, tensor.axis_strides, strict=True)))
         for axis, extent, stride in sorted(axes, key=lambda item: item[2](before)) if not tensor.is_dense else ():
             if axis.stride in program.stride_names and stride(before):
                 fitted = reach + (stride(before) - reach) % 16
