@@ -57,3 +57,9 @@ def test_a_convolutions_tiles_count_convolved_pixels():
         size n=64, h=224, w=224, c=16, k=64, r=7, s=7, stride=2, pad=3; schedule engine=mma, tile=64x64x32""")
     assert [sizes["n"] * sizes["p"] * sizes["q"] for sizes in edges[1:4]] == [60, 66, 66]
     assert min(reduced["h"], reduced["w"]) >= reduced["r"] == 7, "every tap meets a pixel"
+
+
+@pytest.mark.parametrize("size", ["b=50, i=1, j=40000, ld=40008", "b=2, i=3, j=5, ld=90000000"])
+def test_strides_shrink_with_the_extents(size):
+    _, edges, reduced = sizes_of(f"x: f16[b, i stride ld, j]; out y: f16[b, i, j] = -x; size {size}")
+    assert all(sizes["j"] <= sizes["ld"] < sizes["j"] + 16 for sizes in (*edges, reduced))
