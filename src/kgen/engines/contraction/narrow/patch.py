@@ -63,7 +63,7 @@ def _candidates(form: Convolution, op: MatrixInstruction, request: Request) -> I
             width = 8 if patch.bundle > 1 else min(facts.out_width, patch.warp_tile[1] // 4, 8)
             resident = cost.resident_blocks(request.target, patch.warps * LANES, patch.shared_bytes, patch.registers)
             slots = max(1, request.target.sm_count * resident // max(1, _columns(patch)))
-            for rounds in request.options("rounds", {max(1, -(-patch.tiles // (slots * waves))) for waves in (1, 4)}):
+            for rounds in request.options("rounds", {max(1, -(-patch.tiles // (slots * waves))) for waves in (2, 8)}):
                 terms, lower = (
                     _terms(patch, facts, rounds, resident, width),
                     functools.partial(_lower, patch, op, rounds, resident, width),
@@ -99,6 +99,8 @@ def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: in
     return {
         "launch": 2.0,
         "first_block": (staging + filling + job) / cost.CYCLES_PER_US,
+        # The blocks of a last wave end unevenly, and the longer each lives the more that costs.
+        "last_block": (rounds * waits + alone / cost.CYCLES_PER_US) / 4,
         "latency_bound": waves * (rounds * waits + staged / 4),
         "thread_bound": waves * alone * 3 / cost.CYCLES_PER_US,
         "issue_bound": per_sm * issued / 4 / cost.CYCLES_PER_US,

@@ -62,7 +62,7 @@ class Patch:
 
     @property
     def plane_channels(self) -> int:
-        """The patch is planes of [place][channel], so narrow that neighbouring pixels fall in different banks."""
+        """A plane is the channels of one group that are read together."""
         return _plane_channels(self.extents)
 
     @property
@@ -71,11 +71,21 @@ class Patch:
         return max(1, -(-self.extents.channels // self.plane_channels))
 
     @property
+    def place_bytes(self) -> int:
+        """From one slot to the next. For ldmatrix a place's planes lie together, as they do in the image."""
+        # An odd count of 16 bytes puts neighbouring places in different banks.
+        return (self.groups * self.planes | 1) * 16 if self.by_matrices else self.plane_channels * ELEMENT_BYTES
+
+    @property
     def plane_bytes(self) -> int:
-        """Padded so that one place's channels, in plane after plane, fall in different banks too."""
-        slots = math.prod(side.slots for side in self.sides)
-        padding = max(16, 128 // power_of_two(self.groups * self.planes))
-        return -(-slots * self.plane_channels * ELEMENT_BYTES // 128) * 128 + padding
+        """From one plane to the next. Narrow planes lie apart, padded so that a place's fall in different banks."""
+        if self.by_matrices:
+            return 16
+        return -(-self.slots * self.place_bytes // 128) * 128 + max(16, 128 // power_of_two(self.groups))
+
+    @property
+    def slots(self) -> int:
+        return math.prod(side.slots for side in self.sides)
 
     @property
     def pieces(self) -> int:
@@ -132,7 +142,7 @@ class Patch:
 
     @cached_property
     def shared_bytes(self) -> int:
-        patch_bytes = self.groups * self.planes * self.plane_bytes
+        patch_bytes = self.slots * self.place_bytes if self.by_matrices else self.groups * self.plane_bytes
         return ZERO_BYTES + self.table_bytes + self.filter_bytes + self.bundles_bytes + patch_bytes
 
     @property

@@ -55,6 +55,17 @@ def _common(
     }
 
 
+def _wasted(geometry: Geometry, request: Request) -> dict[str, float]:
+    """A block that takes only a few bytes of each of the image's pixels is sent more than it uses."""
+    sliding, values = geometry.form.sliding, request.values
+    if (main := sliding.image.main) is None:
+        return {}
+    size = main.dtype.bits / 8
+    taken = geometry.threads[0] * (geometry.values if geometry.depthwise else max(1, geometry.extents.channels)) * size
+    apart = min(_LINE_BYTES / 2, main.stride(sliding.axes[-1].position)(values) * size)
+    return {"wasted": max(0, apart / taken - 1) * main.span(values) * size / request.target.bytes_per_us / 4}
+
+
 def _reading(geometry: Geometry, facts: Facts, request: Request) -> tuple[float, float]:
     """The instructions and the cache lines of one step's reads of the image."""
     image, last = geometry.form.sliding.image, geometry.form.sliding.axes[-1]
@@ -82,6 +93,7 @@ def strips_terms(
     warps = blocks * block_threads(geometry, facts.target.lanes) / facts.target.lanes
     return {
         **_common(geometry, facts, blocks, shared_bytes, steps + rounds + math.ceil(staged / 4), instructions, lines),
+        **_wasted(geometry, request),
         "sectors_bound": warps * stores * sectors * _SECTOR_BYTES / facts.target.bytes_per_us,
     }
 
@@ -99,6 +111,7 @@ def weight_terms(geometry: Geometry, facts: Facts, request: Request, parts: int,
     blocks, lines_in_all = weight_tiles(geometry) * parts, steps * (read_lines + loads * lines) + 2 * sums
     return {
         **_common(geometry, facts, blocks, shared_bytes, steps, instructions, lines_in_all),
+        **_wasted(geometry, request),
         **cost.combine_terms(facts, parts),
     }
 
