@@ -159,7 +159,7 @@ def _lines_touched(layout: Layout, width: int, geometry: _Geometry, row_axis: in
 def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident: int) -> dict[str, float]:
     target, (m, n, k), (block_m, block_n, block_k) = facts.target, geometry.each, geometry.tile
     steps, blocks = -(-facts.k // (block_k * split.total)), tiles * split.total
-    per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
+    per_sm, waves = (-(-blocks // (split.usable_sms(target) * each)) for each in (1, resident))
     warps = per_sm * geometry.count / target.lanes
     loads = (m * k / geometry.widths[0], n * k / geometry.widths[1])
     lines = sum(

@@ -25,6 +25,7 @@ class Layout:
     element_bytes: float
     total_bytes: float
     address_ops: int = 0  # about how many instructions a load spends on splitting its indices and testing its guards
+    pitch_bytes: int = 0  # from one run along that loop to the next
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     if main is None:
         return Layout(k_major, along, width, 0, total_bytes)
     splits = len(rows[1:]) + len(k[1:]) if main.guards or len(k) > 1 else 0
-    return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, 6 * splits + 8 * len(main.guards))
+    address_ops = 6 * splits + 8 * len(main.guards)
+    pitch_bytes = main.stride(innermost(rows if k_major else k))(request.values) * main.dtype.bits // 8
+    return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, address_ops, pitch_bytes)
 
 
 def _bytes(accesses: Iterable[Access], values: Values) -> float:

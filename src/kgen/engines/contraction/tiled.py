@@ -104,6 +104,7 @@ def _tiles(facts: Facts, multiplier: Multiplier) -> list[Triple]:
     size, tiles = multiplier.form.a.dtype.bytes, []
     for m, n in itertools.product(sides_m, sides_n):
         depths = (64, 128) if m * n > 64 * 64 else (64, 128, 256) if m * n > 32 * 32 else (128, 256, 512)
+        depths = (128, 256) if size == 8 and multiplier.instruction else depths
         ks = {max(granule_k, min(depth // size, power_of_two(facts.k))) for depth in depths}
         tiles += [(m, n, k) for k in sorted(ks) if m * n >= least]
     if multiplier.instruction is None and size == 4 and least >= 64 * 32 and facts.k > 64:
@@ -226,7 +227,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
     target, multiplier, operands = facts.target, geometry.multiplier, (geometry.a, geometry.b)
     (block_m, block_n, block_k), (m, n, k), warps = geometry.tile, geometry.warp_tile, math.prod(geometry.warps)
     steps, blocks = -(-facts.k // (block_k * split.total)), tiles * split.total
-    per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
+    per_sm, waves = (-(-blocks // (split.usable_sms(target) * each)) for each in (1, resident))
     if op := multiplier.instruction:
         slow = [1 if x.k_major or x.element_bytes in (2, 8) else 16 // x.element_bytes for x in operands]
         fragments = (m * slow[0] + n * slow[1]) * k * geometry.a.element_bytes / 512
@@ -244,6 +245,8 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
         * facts.k
         * tiles
     )
+    sides = ((multiplier.form.a, block_m), (multiplier.form.b, block_n))
+    converted = sum(rows * block_k for operand, rows in sides if operand.plain is None)
     per_cycle = per_sm / cost.CYCLES_PER_US
     multiply_us = per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle
     return {
@@ -254,6 +257,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
         "first_step": (loading + multiplying) * max(1, warps / 4) / cost.CYCLES_PER_US,
         "last_step": ending * max(1, warps / 4) / cost.CYCLES_PER_US,
         "addressing": per_cycle * warps / 4 * steps * addressing,
+        "converting": per_cycle * steps * converted / 32,
         "latency_bound": waves * (steps / ahead) * 0.7,
         "waves_bound": waves * 1.0,
         "thread_bound": waves * (steps * (loading + multiplying + 30) + ending) * 2 / cost.CYCLES_PER_US,

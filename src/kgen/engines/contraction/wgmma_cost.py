@@ -63,8 +63,20 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **cost.combine_terms(facts, parts),
-        **_window_terms(geometry, facts, waves * steps, parts),
+        **(_window_terms(geometry, facts, waves * steps, parts) or _line_terms(geometry, facts, waves * steps)),
     }
+
+
+def _line_terms(geometry: Geometry, facts: Facts, steps: int) -> dict[str, float]:
+    """A line of a box that straddles two cache lines costs TMA as much as two. `steps` are those of one SM."""
+    lines = straddling = 0.0
+    for slot, feed, layout in ((geometry.a, geometry.wiring.a, facts.a), (geometry.b, geometry.wiring.b, facts.b)):
+        count = steps * slot.lines * slot.boxes * slot.planes / slot.cluster / cost.CYCLES_PER_US
+        count *= slot not in geometry.gathering
+        ragged_pitch = not feed.pack_bytes and layout.pitch_bytes % slot.line_bytes != 0
+        lines += count
+        straddling += count * (ragged_pitch or (not slot.k_major and slot.rows % slot.line_elements != 0))
+    return {"lines_bound": 2 * (lines + straddling), "straddled_bound": 4 * straddling, "straddling": straddling / 2}
 
 
 def _window_terms(geometry: Geometry, facts: Facts, steps: int, parts: int) -> dict[str, float]:
