@@ -145,8 +145,13 @@ def test_an_unknown_target_lists_the_known_ones():
             "a: f32[m, k]; b: f32[n, k]; c: f32[m, n]; d: f32[m, n]; e: f32[m, n]; f: f32[m, n]; g: f32[m, n]\n"
             "out y: f32[m, n] = (matmul(a, b) + c - d) * e * f + g; size m=2048, n=2048, k=2048",
         ),
+        (
+            "gfx1201",
+            "x: s8[n, d, h, w, c]; f: s8[k, t, r, s, c]; out y: s8[n, o, p, q, k] = conv(x, f)\n"
+            "size n=2, d=8, h=14, w=14, c=3, k=63, t=3, r=3, s=3, pad=1; schedule engine=wmma",
+        ),
     ],
-    ids=["transposed fragments", "narrow loads", "many slices", "a wide epilogue"],
+    ids=["transposed fragments", "narrow loads", "many slices", "a wide epilogue", "bytes through three windows"],
 )
 def test_default_schedules_that_press_on_the_registers_do_not_spill(name, lines):
     ((_, choice),) = choices(f"kernel crowded {{ {lines} }}", name)

@@ -2,15 +2,7 @@
 constexpr emu::Format format_{{ dtype }} = {emu::Kind::{{ dtype.kind | capitalize }}, {{ dtype.bits }}, {{ dtype.mantissa_bits }}, {{ dtype.exponent_bias }}, {{ dtype.largest_float }}, {{ dtype.saturates | lower }}};
 
 {% endfor %}
-{% for name in ("rint", "trunc", "floor", "sqrt") %}
-INLINE f32 math_{{ name }}(f32 x) { return __builtin_{{ name }}f(x); }
-INLINE f64 math_{{ name }}(f64 x) { return __builtin_{{ name }}(x); }
-
-{% endfor %}
-{% for name in ("exp", "log") %}
-INLINE f32 math_{{ name }}(f32 x) { return __builtin_{{ name }}f(x); }
-
-{% endfor %}
+{% include "wrappers/builtin_math.j2" %}
 INLINE f32 flush_subnormal(f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? 0 * x : x; }
 
 INLINE f32 fast_exp(f32 x) { return flush_subnormal(__builtin_exp2f(x * 1.44269504f)); }

@@ -1,13 +1,5 @@
 {# The functions that have no instruction are in library/approximations.cuh, where the emulator runs them too. #}
-{% for name in ("rint", "trunc", "floor", "sqrt") %}
-INLINE f32 math_{{ name }}(f32 x) { return __builtin_{{ name }}f(x); }
-INLINE f64 math_{{ name }}(f64 x) { return __builtin_{{ name }}(x); }
-
-{% endfor %}
-{% for name in ("exp", "log") %}
-INLINE f32 math_{{ name }}(f32 x) { return __builtin_{{ name }}f(x); }
-
-{% endfor %}
+{% include "wrappers/builtin_math.j2" %}
 // Within 2 ulp of the exponential of a number within 1 ulp of x. Subnormal results are 0.
 INLINE f32 fast_exp(f32 x) { return __builtin_amdgcn_exp2f(x * 1.44269504f); }
 

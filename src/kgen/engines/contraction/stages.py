@@ -62,8 +62,9 @@ def stage_of(
     width = min(layout.width, fast & -fast, placement.widest_store // size)
     copied = target.has("cp_async") and can_copy(operand, width)
     loads, words = -(-fast * slow // (width * threads)), width * size / 4
-    # AMD's compiler keeps each load's address for the whole loop.
-    each = 0.5 if copied else max(1.25, words) if target.dialect == "cuda" else max(1, words) + 1.5
+    # AMD's compiler keeps each load's address, and its place in each window, for the whole loop.
+    kept = 1.5 + max((len(access.guards) for access in operand.loads.values()), default=0)
+    each = 0.5 if copied else max(1.25, words) if target.dialect == "cuda" else max(1, words) + kept
     return Stage(layout.k_major, placement, width, loads, copied, size, loads * each)
 
 
