@@ -143,3 +143,8 @@ def test_rows_that_share_a_large_mask_adjoin():
     ((problem, _),) = choices(SOFTMAX.format(layout="m, n", size="m=2048, n=2048", schedule=""))
     (nest,) = passes_of(problem.program, problem.sizes).nests
     assert dims_of(nest.kept) == ("m", "b")
+
+
+def test_one_thread_sums_a_long_row_of_few_distinct_values_accurately(device):
+    text = "kernel k { x: u8[n]; out y: f32[n] = softmax(x over n); size n=3136; schedule lanes=1, keep=no, split=1 }"
+    check(device, text, edges=False)

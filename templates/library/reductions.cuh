@@ -73,7 +73,7 @@ template <class Fold> struct WordsOf { u32 words[sizeof(Fold) / 4]; };
 template <int COUNT, int STEP, class Fold> INLINE void merge_lanes(Fold& fold) {
   UNROLL for (int mask = STEP; mask < COUNT * STEP; mask *= 2) {
     auto other = bit_cast<WordsOf<Fold>>(fold);
-    UNROLL for (u32& word : other.words) word = shuffle_xor(word, mask);
+    UNROLL for (int w = 0; w < sizeof(Fold) / 4; ++w) other.words[w] = shuffle_xor(other.words[w], mask);
     fold.merge(bit_cast<Fold>(other));
   }
 }

@@ -63,6 +63,7 @@ class Work:
             "first_thread": min(life_us, 4 * _TRIP_US),
             "last_wave": memory_us / max(1, share / resident),  # SMs run out of work at different times
             "lone_blocks": share * life_us / resident**2,  # with few on an SM, nothing fills a block's pauses
+            "block_size": memory_us * self.threads / 10000,
             "registers": memory_us * self.registers / 1000,
             "read_breaks": self.breaks.read * sector_us,
             "written_breaks": self.breaks.written * sector_us,
@@ -160,6 +161,12 @@ def _granules(access: Access, reach: Mapping[Loop, int], granule_bytes: int, val
 
 def sector_bytes(accesses: Iterable[Access], block: Mapping[Loop, int], values: Values) -> float:
     return SECTOR_BYTES * sum(_granules(access, block, SECTOR_BYTES, values) for access in accesses)
+
+
+def reread_bytes(access: Access, cached: Mapping[Loop, int], values: Values) -> float:
+    """What is read from memory if L2 holds a window of the loops: a sector that is left half used comes again."""
+    used = math.prod(count for loop, count in cached.items() if access.stride(loop)(values)) * access.dtype.bytes
+    return memory_bytes([access], values) * max(1, sector_bytes([access], cached, values) / max(used, SECTOR_BYTES))
 
 
 def lines_of(request: Request, access: Access, move: Move, warp: Mapping[Loop, int]) -> float:

@@ -20,6 +20,7 @@ from kgen.tables.targets import Target
 
 NAME = "elementwise"
 KNOBS = {"threads": 1, "width": 1, "unroll": 1}
+_CACHED_ELEMENTS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def _refusal(target: Target, schedule: _Schedule, work: cost.Work) -> str | None
 def _work(nest: Nest, request: Request, schedule: _Schedule, moves: Mapping[Access, cost.Move]) -> cost.Work:
     values, written = request.values, [store.access for store in nest.stores]
     warp, block = (cost.window(nest.kept, n, values) for n in (request.target.lanes * schedule.width, schedule.tile))
+    cached = cost.window(nest.kept, _CACHED_ELEMENTS, values)
     operations = schedule.width * cost.arithmetic(store.value for store in nest.stores)
     held = schedule.unroll * sum(moves[access].registers for access in nest.loads.values())
     return cost.Work(
@@ -64,7 +66,7 @@ def _work(nest: Nest, request: Request, schedule: _Schedule, moves: Mapping[Acce
         threads=schedule.threads,
         registers=cost.BASE_REGISTERS + held + (operations > 0) * schedule.width + cost.working_registers(nest.nodes),
         shared_bytes=0,
-        memory_bytes=cost.memory_bytes(nest.accesses, values),
+        memory_bytes=sum(cost.reread_bytes(access, cached, values) for access in nest.accesses),
         block_bytes=cost.sector_bytes(nest.accesses, block, values),
         breaks=cost.breaks_of(nest.loads.values(), written, block, values),
         instructions=10 + schedule.unroll * (sum(move.instructions for move in moves.values()) + operations),

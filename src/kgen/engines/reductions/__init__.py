@@ -35,7 +35,8 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
             continue
         meter = menu.meters[schedule.keep]
         lower = partial(_lower_split if schedule.split > 1 or schedule.atomic else kernel.lower, meter.nest, geometry)
-        yield candidate(kernel.NAME, schedule.knobs, meter.terms(geometry), lower)
+        model = "reduce_across" if geometry.across else "reduce"
+        yield candidate(model, schedule.knobs, meter.terms(geometry), lower)
 
 
 def _lower_split(nest: Nest, geometry: Geometry, draft: Draft) -> None:

@@ -87,7 +87,7 @@ class Menu:
 
     def _held(self, basis: Schedule, runs: int) -> Iterator[Schedule]:
         options = self._request.options
-        most = min(_MAX_HELD, _MAX_INSTRUCTIONS // self.meters[True].operations[-1])
+        most = min(_MAX_HELD // (1 + self._across), _MAX_INSTRUCTIONS // self.meters[True].operations[-1])
         for cluster in self._clusters(basis):
             needed = max(1, math.ceil(runs / (basis.lanes * cluster)))
             if "keep" in self._request.pins or needed <= min(16, max(1, most // basis.width)):

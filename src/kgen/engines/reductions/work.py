@@ -69,7 +69,8 @@ class Meter:
         if self._keep:
             each = max(each, math.ceil(schedule.width * self._held_bytes / 4))
         spare = schedule.width * (len(nest.loads) > 1) + cost.working_registers(nest.varying)
-        return cost.BASE_REGISTERS + states + schedule.unroll * (each + geometry.across) + spare
+        addresses = geometry.across * (3 if self._keep else 1)  # along a row, runs are a constant apart
+        return cost.BASE_REGISTERS + states + schedule.unroll * (each + addresses) + spare
 
     def terms(self, geometry: Geometry) -> dict[str, float]:
         schedule, target = geometry.schedule, geometry.target
@@ -78,6 +79,7 @@ class Meter:
         if schedule.cluster > 1:
             terms["cluster"] = _CLUSTER_US * len(self.nest.levels)
             terms["cluster_blocks"] = terms["blocks_bound"] * len(self.nest.levels)
+            terms["cluster_rereads"] = terms["memory_bound"] / 10 * (not self._keep)
         if is_split:
             later = len(self.sweeps) - 1
             terms["later_kernels"] = _KERNEL_US * (schedule.atomic + len(self.nest.levels) + later)
