@@ -109,3 +109,14 @@ def test_producers_split_f32_themselves(device, layout, tile, size):
 @pytest.mark.parametrize("size", ["b=2, m=20, n=136, k=400", "b=1, m=7, n=67, k=400"])
 def test_a_swapped_split_combines_along_the_output(device, size):
     check(device, linear("engine=wgmma, swap=yes, split=3, stages=2", size=size), edges=False)
+
+
+@pytest.mark.parametrize("engine", ["wgmma", "mma", "direct"])
+def test_scalar_arithmetic_is_done_before_the_stores(device, engine):
+    spec = f"""kernel scaled {{
+      a: f16[m, k]; w: f16[n, k]; step: f32 = 3; gain: f32[]
+      out y: f16[m, n] = matmul(a, w) * (gain / step) + 1 / step
+      size m=9, n=21, k=40; schedule engine={engine}
+    }}"""
+    body = check(device, spec, edges=False)[0].instance.body
+    assert "p.scalar" not in body[body.index("INLINE void finish(") :]

@@ -8,7 +8,7 @@ from kgen.emit.expression import vector_code
 from kgen.emit.params import Params
 from kgen.emit.vectors import load_text, run_conditions, store_text
 from kgen.engines.draft import Draft
-from kgen.model.graph import Node
+from kgen.model.graph import Apply, Node, walk
 from kgen.normal.contraction import Contraction, Epilogue
 from kgen.normal.loops import Access, Group, innermost
 from kgen.tables.dtypes import DType
@@ -51,12 +51,24 @@ def leaves_of(epilogue: Epilogue) -> dict[Node, str]:
     return {epilogue.product: "sum"} | {node: f"extras.{name}" for node, name in _extras(epilogue).items()}
 
 
+def _uniform_parts(epilogue: Epilogue) -> list[Node]:
+    """The largest expressions over scalars alone, such as `1 / scale`.
+
+    They are worked out while fetching. Between stores, the compiler would work them out again for every output.
+    """
+    if not epilogue.product.dims:
+        return []
+    nodes = walk(epilogue.results, stop=lambda node: node is epilogue.product or not node.dims)
+    return [node for node in nodes if isinstance(node, Apply) and not node.dims]
+
+
 def finisher(draft: Draft, params: Params, destination: Destination, width: int, stores: bool = True) -> Finisher:
     epilogue, indices = destination.epilogue, Indices(params, destination.groups)
     along = innermost(destination.groups["n"])
     draft.require(run_conditions(epilogue.stores[0], destination.accesses, along, width))
     m, n = indices.extent("m"), indices.extent("n")
     names = _extras(epilogue)
+    uniform = {f"u{index}": node for index, node in enumerate(_uniform_parts(epilogue))}
     fetch = []
     if names:
         # Past an edge it reads the last elements again: with no test, the compiler merges and hoists the loads.
@@ -65,10 +77,13 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
             *indices.declarations(epilogue.loads.values()),
         ]
         fetch += [f"if (!({test})) return {{}};" for test in indices.guards(epilogue.loads.values())]
-        loads = (load_text(draft.assume, indices, names[node], x, along, width) for node, x in epilogue.loads.items())
-        fetch.append(f"return {{{', '.join(loads)}}};")
+    loads = {node: load_text(draft.assume, indices, names[node], x, along, width) for node, x in epilogue.loads.items()}
+    if loads or uniform:
+        fetch += vector_code(uniform, loads, width, params)
+        fetch.append(f"return {{{', '.join([*loads.values(), *uniform])}}};")
+    leaves = leaves_of(epilogue) | {node: f"extras.{name}" for name, node in uniform.items()}
     results = {f"y{index or ''}": node for index, node in enumerate(epilogue.results)}
-    finish = vector_code(results, leaves_of(epilogue), width, params)
+    finish = vector_code(results, leaves, width, params)
     if stores:
         exists = " && ".join([f"m < {m}", f"n < {n}", *indices.guards(epilogue.stores)])
         finish = [*indices.declarations(epilogue.stores), f"if (!({exists})) return;", *finish]
@@ -77,4 +92,5 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
     else:
         finish.append("return y;")
     members = [f"Vec<{node.dtype}, {width}> {name};" for node, name in names.items()]
+    members += [f"Vec<{node.dtype}, {width}> {name};" for name, node in uniform.items()]
     return Finisher(epilogue.product.dtype, width, members, fetch, finish, None if stores else epilogue.stores[0].dtype)
