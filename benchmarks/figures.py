@@ -4,16 +4,15 @@ python benchmarks/figures.py DIR [PLOT.svg]
 """
 
 import json
+import math
 import re
 import statistics
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-TINY_US, LARGE_US, LARGE_PERMUTE_BYTES = 3, 50, 32e6
 LOSS = 0.95  # a ratio under this is listed
 
 
@@ -21,49 +20,51 @@ LOSS = 0.95  # a ratio under this is listed
 class Group:
     title: str
     file: str
+    kernels: str  # a regular expression for the start of their names
     role: str = "whole"  # or the calls of one peer, or "floor"
-    keep: Callable[[Row], bool] = lambda row: True
+    floors_us: tuple[float, float] = (0, math.inf)
+
+    def pick(self, files: dict[str, list[Row]]) -> list[Row]:
+        least, most = self.floors_us
+        return [x for x in files[self.file] if re.match(self.kernels, x["kernel"]) and least <= x["floor_us"] < most]
 
 
-def named(pattern: str) -> Callable[[Row], bool]:
-    return lambda row: bool(re.search(pattern, row["kernel"]))
-
-
-def large(pattern: str) -> Callable[[Row], bool]:
-    return lambda row: row["floor_us"] >= LARGE_US and named(pattern)(row)
-
-
+LARGE = (50, math.inf)
+ROWWISE = "(sum|amax|norm2|softmax)_"
+MATMULS = Group("oneDNN matmuls | cuBLASLt, same post-ops", "matmuls", "matmul_")
+CONVOLUTIONS = Group("convolutions of real networks | cuDNN", "convolutions", "(?!dense)")
+PERMUTES = Group("tt-torch permutes, bf16 | PyTorch", "rows", "permute_")
 GROUPS = (
-    Group("oneDNN matmuls | cuBLASLt, same post-ops", "matmul"),
-    Group("the same | cuBLASLt, bare product", "matmul", "bare"),
-    Group("those with a floor under 3 µs | cuBLASLt", "matmul", keep=lambda row: row["floor_us"] < TINY_US),
-    Group("from 3 to 50 µs | cuBLASLt", "matmul", keep=lambda row: TINY_US <= row["floor_us"] < LARGE_US),
-    Group("larger, 16-bit | cuBLASLt", "matmul", keep=large("^matmul_b?f16")),
-    Group("larger, f32 | cuBLASLt", "matmul", keep=large("^matmul_f32")),
-    Group("larger, f32, `math fma`, untuned | cuBLASLt", "fma"),
-    Group("oneDNN matmuls, untuned | cuBLASLt", "untuned"),
-    Group("`option_set_fwks_key_perf_gpu`, untuned | cuBLASLt", "unseen"),
-    Group("`matmul-sweep.kgen`, untuned | cuBLASLt", "sweep"),
-    Group("convolutions of real networks | cuDNN", "conv"),
-    Group("dense 16-bit, forward | cuDNN", "conv-dense", keep=named("_fwd_b?f16")),
-    Group("backward data | cuDNN", "conv-dense", keep=named("_bwd_data_")),
-    Group("backward weight | cuDNN", "conv-dense", keep=named("_bwd_weight_")),
-    Group("forward with bias and ReLU | cuDNN's fused call", "conv-dense", "cudnn_convolution_relu"),
-    *(
-        Group(
-            f"CK contractions, {dtype} | `torch.einsum`", "contraction", keep=named(rf"^contraction_\w*?[kmn]_{dtype}")
-        )
-        for dtype in ("f16", "bf16", "f32", "f64")
-    ),
-    Group("GEMMs with statistics | PyTorch, unfused", "contraction", keep=named("reduce")),
-    Group("tt-torch permutes, bf16 | PyTorch", "permute"),
-    Group("the same | a copy", "permute", "copy"),
-    Group("the largest, 1 byte | a copy", "permute-large", "copy", named("^s8")),
-    Group("the largest, 2 bytes | a copy", "permute", "copy", lambda row: row["bytes"] >= LARGE_PERMUTE_BYTES),
-    Group("the largest, 4 bytes | a copy", "permute-large", "copy", named("^f32")),
-    Group("reductions and softmax | PyTorch", "rowwise"),
-    Group("the same | their floor", "rowwise", "floor"),
-    Group("fused softmax and norms | `torch.compile`", "fused", "compiled"),
+    MATMULS,
+    Group("the same | cuBLASLt, bare product", "matmuls", "matmul_", "bare"),
+    Group("those with a floor under 3 µs | cuBLASLt", "matmuls", "matmul_", floors_us=(0, 3)),
+    Group("from 3 to 50 µs | cuBLASLt", "matmuls", "matmul_", floors_us=(3, 50)),
+    Group("larger, 16-bit | cuBLASLt", "matmuls", "matmul_b?f16", floors_us=LARGE),
+    Group("larger, f32 | cuBLASLt", "matmuls", "matmul_f32", floors_us=LARGE),
+    Group("larger, f32, `math fma`, untuned | cuBLASLt", "untuned", "fma_"),
+    Group("oneDNN matmuls, untuned | cuBLASLt", "untuned", "untuned_"),
+    Group("oneDNN's `option_set_fwks_key_perf_gpu`, untuned | cuBLASLt", "untuned", "unseen_"),
+    Group("16-bit decoding, untuned | cuBLASLt", "untuned", "decode"),
+    Group("16-bit middling sizes, untuned | cuBLASLt", "untuned", "middling|heads"),
+    CONVOLUTIONS,
+    Group("dense 16-bit, forward | cuDNN", "convolutions", "dense.d_fwd_b?f16"),
+    Group("backward data | cuDNN", "convolutions", "dense.d_bwd_data"),
+    Group("backward weight | cuDNN", "convolutions", "dense.d_bwd_weight"),
+    Group("forward with bias and ReLU | cuDNN's fused call", "convolutions", "dense", "cudnn_convolution_relu"),
+    Group("contractions, 16-bit | `torch.einsum` or one GEMM", "matmuls", "(two|six)_axes_b?f16"),
+    Group("f32 | the same", "matmuls", "(two|six)_axes_f32"),
+    Group("f64 | the same", "matmuls", "(two|six)_axes_f64(_f64)?$"),
+    Group("f64 computed in f32 | the same", "matmuls", "two_axes_f64_f32"),
+    Group("GEMMs with row statistics | PyTorch, unfused", "matmuls", "statistics"),
+    PERMUTES,
+    Group("the same | a copy", "rows", "permute_", "copy"),
+    Group("the largest, in 1 byte | a copy", "rows", "large_transpose_u8", "copy"),
+    Group("in 2 bytes | a copy", "rows", "large_transpose_bf16", "copy"),
+    Group("in 4 bytes | a copy", "rows", "large_transpose_f32", "copy"),
+    Group("reductions and softmax | PyTorch", "rows", ROWWISE),
+    Group("the same | their floor", "rows", ROWWISE, "floor"),
+    Group("fused softmax and norms | PyTorch", "rows", "fused_"),
+    Group("the same | `torch.compile`", "compiled", "fused_", "compiled"),
 )
 
 
@@ -83,7 +84,7 @@ def peer_us(row: Row, role: str) -> float | None:
 
 
 def table_row(group: Group, rows: list[Row]) -> str | None:
-    pairs = [(row, time) for row in rows if group.keep(row) and (time := peer_us(row, group.role))]
+    pairs = [(row, time) for row in rows if (time := peer_us(row, group.role))]
     if not (ratios := [time / row["time_us"] for row, time in pairs if not row["same_as"]]):
         return None
     total = sum(time * row["repeat"] for row, time in pairs) / sum(row["time_us"] * row["repeat"] for row, _ in pairs)
@@ -95,11 +96,10 @@ def draw(files: dict[str, list[Row]], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "kgen", "font.size": 9}
-    panels = {"matmuls, against cuBLASLt": "matmul", "convolutions, against cuDNN": "conv"}
-    panels["permutes, against PyTorch"] = "permute"
+    panels = {"matmuls: cuBLASLt": MATMULS, "convolutions: cuDNN": CONVOLUTIONS, "permutes: PyTorch": PERMUTES}
     figure, axes = plt.subplots(1, 3, figsize=(10, 3.2), sharey=True, layout="constrained")
-    for axis, (title, name) in zip(axes, panels.items(), strict=True):
-        rows = [row for row in files[name] if not row["same_as"]]
+    for axis, (title, group) in zip(axes, panels.items(), strict=True):
+        rows = [row for row in group.pick(files) if not row["same_as"]]
         axis.scatter([x["floor_us"] for x in rows], [x["peer_us"] / x["time_us"] for x in rows], s=9, alpha=0.6)
         axis.axhline(1, color="black", linewidth=0.8)
         axis.set(title=title, xscale="log", yscale="log", xlabel="floor, µs")
@@ -112,7 +112,7 @@ def draw(files: dict[str, list[Row]], path: Path) -> None:
 def main(folder: Path, plot: Path | None = None) -> None:
     files = {group.file: rows_of(folder, group.file) for group in GROUPS}
     print("| problems | peer | count | geometric mean | median | worst | total |\n|---|---|--:|--:|--:|--:|--:|")
-    print(*filter(None, (table_row(group, files[group.file]) for group in GROUPS)), sep="\n")
+    print(*filter(None, (table_row(group, group.pick(files)) for group in GROUPS)), sep="\n")
     print("\n| race | problem | kgen, µs | peer, µs | ratio |\n|---|---|--:|--:|--:|")
     for name, rows in files.items():
         for row in sorted(rows, key=lambda row: row["peer_us"] / row["time_us"]):
