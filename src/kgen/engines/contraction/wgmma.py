@@ -173,6 +173,7 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         stages=stages,
         store=store,
         slabs=slabs,
+        slab_count=geometry.blocks_m * block_n // store.columns,
         held=geometry.held_slabs(store, slabs),
         products=SPLIT_PRODUCTS,
         wgmma=draft.instruction("multiply_add", instruction),
