@@ -80,6 +80,7 @@ class Meter:
             terms["cluster"] = _CLUSTER_US * len(self.nest.levels)
             terms["cluster_blocks"] = terms["blocks_bound"] * len(self.nest.levels)
             terms["cluster_rereads"] = terms["memory_bound"] / 10 * (not self._keep)
+            terms["cluster_pauses"] = terms["lone_blocks"] * schedule.cluster / 40  # each waits for the slowest
         if is_split:
             later = len(self.sweeps) - 1
             terms["later_kernels"] = _KERNEL_US * (schedule.atomic + len(self.nest.levels) + later)
