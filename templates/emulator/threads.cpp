@@ -24,7 +24,12 @@ std::vector<Fibre> fibres;
 Fibre host;
 std::deque<Thread*> ready;
 char message[512];
-struct { int arrived, alive, phase; Waiters waiters; Handover clocks; } cluster;
+struct {
+  int arrived, alive, phase;
+  int relaxed_phase, ordering_phase;  // the last with a relaxed arrival, and the last with none
+  Waiters waiters;
+  Handover clocks;
+} cluster;
 
 // Gives the processor to the next ready thread, or back to the host if there is none.
 void run_next() {
@@ -46,7 +51,7 @@ void release_if_full(NamedBarrier& barrier, const Block& block) {
 void release_cluster_if_full() {
   if (cluster.arrived < cluster.alive) return;
   cluster.arrived = 0;
-  ++cluster.phase;
+  if (++cluster.phase != cluster.relaxed_phase) cluster.ordering_phase = cluster.phase;
   cluster.clocks.complete = cluster.clocks.arriving;
   wake(cluster.waiters);
 }
@@ -72,7 +77,7 @@ void start_cluster(int64_t first_block) {
   const int warps = (launch.threads + launch.lanes - 1) / launch.lanes, chunks = (launch.shared_bytes + 15) / 16;
   blocks.assign(launch.cluster, Block());
   threads.assign(launch.cluster * launch.threads, Thread());
-  cluster = {0, int(threads.size()), 0, {}, {}};
+  cluster = {0, int(threads.size()), 0, 0, 0, {}, {}};
   agent_count = 0;
   Waiters all;
   for (int rank = 0; rank < launch.cluster; ++rank) {
@@ -180,13 +185,14 @@ void cluster_arrive(bool releases) {
   current->cluster_phase = cluster.phase + 1;
   ++cluster.arrived;
   if (releases) release_to(cluster.clocks.arriving);
+  else cluster.relaxed_phase = current->cluster_phase;
   release_cluster_if_full();
 }
 
 void cluster_wait() {
   if (cluster.phase < current->cluster_phase) sleep_on(cluster.waiters, "the cluster barrier");
   current->warp->clock.join(cluster.clocks.complete);
-  current->block->awaited_cluster_phase = cluster.phase;
+  current->block->awaited_cluster_phase = cluster.ordering_phase;
 }
 
 void set_registers(int count) {
