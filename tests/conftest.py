@@ -1,3 +1,5 @@
+import fcntl
+import gc
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,16 @@ def pytest_runtest_setup(item):
 def device(request):
     """The emulator, and then the GPU if there is one."""
     return Emulator() if request.param == "cpu" else gpu.Gpu()
+
+
+@pytest.fixture
+def most_of_the_gpu(tmp_path_factory):
+    """Tests that need tens of gigabytes take turns, across pytest's workers, and hand the memory back."""
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        gpu.Gpu().xp.get_default_memory_pool().free_all_blocks()
 
 
 @pytest.fixture(scope="session")

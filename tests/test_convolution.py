@@ -226,7 +226,7 @@ def test_gaps_and_odd_strides(device, schedule):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["gpu"], indirect=True)
 @pytest.mark.parametrize("schedule", ["engine=mma", IM2COL, STENCIL])
-def test_an_image_of_more_than_2_to_the_31_elements(device, schedule):
+def test_an_image_of_more_than_2_to_the_31_elements(device, schedule, most_of_the_gpu):
     size = "n=33, g=1, h=1024, w=1024, c=64, k=8, r=1, s=2, stride=8"
     check(device, conv("forward", size, schedule, t="s8", out="s32"), edges=False)
 

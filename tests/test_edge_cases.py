@@ -37,7 +37,7 @@ def every_engine(device, problem):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["gpu"], indirect=True)
 @pytest.mark.parametrize("shape", ["65537x1:1x32769", "65537x32784:32784x2", "2x32784:32784x65552"])
-def test_more_than_2_to_the_31_elements(device, imported, shape):
+def test_more_than_2_to_the_31_elements(device, imported, shape, most_of_the_gpu):
     problem = imported(f"--dt=s8:s8:s8 {shape}")
     choice = choose(problem.program, problem.sizes, device.target, {})
     validate(device, problem.program, choice, problem.sizes, problem.scalars)

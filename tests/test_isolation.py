@@ -17,7 +17,7 @@ FAULTS = """
 {% if "bf16" in types %}
   *(volatile int*)8 = 1;
 {% elif "f16" in types %}
-  for (long long spins = 0; *(volatile long long*)&spins >= 0;) *(volatile long long*)&spins += 1;
+  while (block_count() > 0) sync_block();
 {% endif %}
 {% block body %}"""
 

@@ -139,7 +139,7 @@ def test_instances_for_more_than_2_to_the_31_elements_at_their_edges(device, tex
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("text", HUGE, ids=HUGE_NAMES)
-def test_more_than_2_to_the_31_elements(text):
+def test_more_than_2_to_the_31_elements(text, most_of_the_gpu):
     gpu = Gpu()
     if gpu.xp.cuda.Device().mem_info[1] < 60 << 30:
         pytest.skip("the reference needs a larger GPU")

@@ -67,7 +67,9 @@ def _choices(form: Contraction) -> Iterator[tuple[tuple[DType, DType], tuple[DTy
 
 def _multiplier(form: Contraction, target: Target, op: MatrixInstruction) -> Multiplier:
     full_precision = op.a_type == form.accumulator
-    flops = target.fma_flops_per_us if full_precision else 0.6 * target.tensor_flops_per_us * 16 / op.a_type.bits
+    # Hopper's mma widens fp8 to f16 in registers first.
+    bits = 16 if op.a_type.is_float and op.a_type.bits == 8 and target.has("wgmma") else op.a_type.bits
+    flops = target.fma_flops_per_us if full_precision else 0.6 * target.tensor_flops_per_us * 16 / bits
     rate = flops / 2 / target.sm_count / 1700
     if target.has("ldmatrix"):  # it loads the fragments of two instructions' B at once
         return Multiplier(form, "contraction/multiply_matrix.j2", op, (op.m, 2 * op.n, op.k), rate)
