@@ -1,4 +1,4 @@
-"""Fits the contraction engines' cost model to measurements, and rewrites `weights.py`.
+"""Fits the engines' cost model to measurements, and rewrites `weights.py`.
 
     kgen tune specs/onednn --again --candidates 24 --out scratch --json timings.json
     python tools/fit_cost_model.py specs/onednn --timings timings.json
@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from kgen.engines.contraction import weights
-from kgen.engines.contraction.cost import DEFAULT_SHARPNESS
+from kgen.engines import weights
+from kgen.engines.cost import DEFAULT_SHARPNESS
 from kgen.engines.schedule import Candidate
 from kgen.engines.select import survey
 from kgen.engines.tuning import Entry

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from kgen.build.files import read_if_present
 from kgen.build.generate import remove, source_path, stale_files, write_source
 from kgen.build.lock import LOCK_NAME, Lock, format_lock, read_lock, short_digest
 from kgen.build.runs import Groups
 from kgen.errors import Error, Location
+from kgen.files import read_if_present
 from kgen.tables.targets import Target
 
 IGNORE_NAME = ".gitignore"

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from kgen.build.files import read_if_present, write_file
 from kgen.build.lock import read_lock
 from kgen.build.runs import Source
 from kgen.errors import Error
+from kgen.files import read_if_present, write_file
 from kgen.tables.targets import Target
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from kgen.build.files import write_file
 from kgen.build.results import FORMAT
+from kgen.files import write_file
 
 # An unsupported problem makes the build's exit status 1, so a server must not show it as merely skipped.
 _TAGS = {"failed": "failure", "unsupported": "error", "compiled": "skipped"}

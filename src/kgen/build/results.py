@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kgen.build.files import write_file
 from kgen.errors import Location
+from kgen.files import write_file
 
 FORMAT = 1
 Status = Literal["passed", "compiled", "unsupported", "failed"]

@@ -16,7 +16,6 @@ class Work:
     flops: int
     bytes: int
     floor_us: float
-    is_memory_bound: bool
 
 
 def work_of(program: Program, sizes: Values, target: Target) -> Work:
@@ -28,7 +27,7 @@ def work_of(program: Program, sizes: Values, target: Target) -> Work:
     flops = [_flops(node, sizes) for node in program.products]
     compute_us = sum(count / _rate(node, program, target) for count, node in zip(flops, program.products, strict=True))
     memory_us = bits / 8 / target.bytes_per_us
-    return Work(sum(flops), bits // 8, max(compute_us, memory_us, LAUNCH_US), memory_us >= compute_us)
+    return Work(sum(flops), bits // 8, max(compute_us, memory_us, LAUNCH_US))
 
 
 def _flops(node: Product, sizes: Values) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from kgen.errors import Error, Failure, Unsupported
-from kgen.toolchain.cache import write_atomically
+from kgen.files import write_atomically
 from kgen.tune.search import Search
 from kgen.tune.shortlist import Subject
 from kgen.tune.trial import Verdict

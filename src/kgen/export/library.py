@@ -14,12 +14,12 @@ from kgen.errors import Error, Failure, Unsupported
 from kgen.export.plans import image_name, kernel_source
 from kgen.export.signature import Signature, signature_of
 from kgen.export.variants import variants_of
+from kgen.files import write_atomically
 from kgen.model import syntax
 from kgen.sources import Library
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
 from kgen.toolchain.binary import compile_instance
-from kgen.toolchain.cache import write_atomically
 
 FORMAT = 1
 _MARK = "Written by kgen export"

@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 from kgen.errors import Error, Location, raise_all
+from kgen.files import write_atomically
 from kgen.importers.importer import Imported
 from kgen.lang.printer import print_comment, print_kernels
 from kgen.reading import read_text
-from kgen.toolchain.cache import write_atomically
 
 FORMAT = 1
 

@@ -6,6 +6,8 @@ from typing import Literal
 from kgen.errors import Error
 from kgen.tables.dtypes import BF16, DType
 
+MAX_CLUSTER = 8  # the most blocks in a cluster that is portable
+
 
 @dataclass(frozen=True)
 class Target:

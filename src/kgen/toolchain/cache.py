@@ -6,13 +6,13 @@ import hashlib
 import io
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kgen.errors import Error
+from kgen.files import write_atomically
 
 FORMAT = 1
 
@@ -99,14 +99,3 @@ def export(path: Path) -> Parcel | None:
 
 def adopt(parcel: Parcel) -> Path:
     return find_or_make(parcel.kind, parcel.key, lambda: (parcel.content, parcel.facts)).path
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

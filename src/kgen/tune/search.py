@@ -13,11 +13,11 @@ from kgen.engines.pins import pinned
 from kgen.engines.select import signature, survey
 from kgen.engines.tuning import Entry, Table, format_table, read_table
 from kgen.errors import Error, Failure, Location, Unsupported
+from kgen.files import write_atomically
 from kgen.model.problem import Problem
 from kgen.plan import Choice
 from kgen.runtime.gpu import Gpu
 from kgen.tables.targets import Target
-from kgen.toolchain.cache import write_atomically
 from kgen.tune.shortlist import Subject, compiled_shortlist
 from kgen.tune.trial import Verdict, try_out
 

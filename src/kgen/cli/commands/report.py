@@ -17,9 +17,9 @@ def command(
     junit_file: options.JunitFile = None,
 ) -> None:
     """Merge results into a page, and compare them with earlier ones."""
-    from kgen.build.files import write_file
     from kgen.cli import display
     from kgen.errors import Error
+    from kgen.files import write_file
     from kgen.report.baseline import compare
     from kgen.report.merge import merge
     from kgen.report.page import render_page

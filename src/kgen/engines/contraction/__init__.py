@@ -1,8 +1,9 @@
 """Matmul and convolution: tile order + two operand loaders + matrix engine + epilogue + store."""
 
-from kgen.engines.contraction import direct, tiled, wgmma
+from kgen.engines.contraction import direct, tiled
 from kgen.engines.contraction.facts import signature
 from kgen.engines.contraction.narrow import patch, stencil
+from kgen.engines.contraction.wgmma import engine as wgmma
 from kgen.engines.schedule import Shape
 from kgen.model.graph import Reduce
 from kgen.model.program import Program

@@ -7,12 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.emit.expression import convert
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.epilogue import finisher
 from kgen.engines.contraction.facts import Facts, Layout, begin, facts_of
 from kgen.engines.contraction.grid import grid_of, power_of_two
 from kgen.engines.contraction.operands import readers
-from kgen.engines.contraction.split import Split, combine, destination, splits, staging_pitch, store_width
+from kgen.engines.contraction.split import (
+    Split,
+    combine,
+    combine_terms,
+    destination,
+    splits,
+    staging_pitch,
+    store_width,
+)
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
@@ -173,11 +181,7 @@ def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident
     instructions = (
         steps * (m * n * k + addressing + converts) + 2 * shuffles + 8 * stores + m * n * facts.epilogue_ops + 60
     )
-    read = (
-        (min(block_m, facts.m) * facts.a.element_bytes + min(block_n, facts.n) * facts.b.element_bytes)
-        * facts.k
-        * tiles
-    )
+    read = facts.tile_bytes(block_m, block_n) * tiles
     store_lines = stores * max(
         1, target.lanes // geometry.lanes_k / geometry.threads[1], n * 32 / 128 / max(1, facts.out_width)
     )
@@ -195,7 +199,7 @@ def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident
         "blocks_bound": per_sm * 0.03,
         "cache_bound": read / min(max(blocks, 1), target.sm_count) / 45e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
-        **cost.combine_terms(facts, split.parts),
+        **combine_terms(facts, split.parts),
     }
 
 

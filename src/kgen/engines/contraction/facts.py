@@ -45,6 +45,10 @@ class Facts:
     def total_bytes(self) -> float:
         return self.a.total_bytes + self.b.total_bytes + self.out_bytes
 
+    def tile_bytes(self, block_m: int, block_n: int) -> float:
+        """What one tile reads of the two operands."""
+        return (min(block_m, self.m) * self.a.element_bytes + min(block_n, self.n) * self.b.element_bytes) * self.k
+
 
 def facts_of(form: Contraction, request: Request) -> Facts:
     values, epilogue = request.values, form.epilogue

@@ -12,9 +12,8 @@ from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Epilogue
 from kgen.normal.loops import Loop, dense_access, extent_of, innermost
 from kgen.symbolic import ONE, Int, ceil_div, lift, product, round_up
-from kgen.tables.targets import Target
+from kgen.tables.targets import MAX_CLUSTER, Target
 
-MAX_CLUSTER = 8  # the most that is portable
 _COMBINE_THREADS = 256
 _PARTIAL_WIDTH = 4
 
@@ -126,3 +125,14 @@ def combine(draft: Draft, form: Contraction, partials: Destination, parts: int) 
         address=Indices(params, partials.groups).address("partials", source),
         finisher=finisher(draft, params, final, width),
     )
+
+
+def combine_terms(facts: Facts, parts: int) -> dict[str, float]:
+    if parts == 1:
+        return {}
+    partial_bytes = parts * facts.batch * facts.m * facts.n * 4
+    return {
+        "combine": 1.5,
+        "combine_parts": parts / 200,
+        "combine_bytes": 2 * partial_bytes / facts.target.bytes_per_us,
+    }

@@ -10,13 +10,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.emit.expression import convert
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.epilogue import finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
 from kgen.engines.contraction.grid import grid_of, power_of_two
 from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
 from kgen.engines.contraction.operands import readers
-from kgen.engines.contraction.split import Split, combine, destination, splits, staging_pitch, store_width
+from kgen.engines.contraction.split import (
+    Split,
+    combine,
+    combine_terms,
+    destination,
+    splits,
+    staging_pitch,
+    store_width,
+)
 from kgen.engines.contraction.stages import Stage, stage_of, turned_stage
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Candidate, Engine, Rejection, Request
@@ -240,11 +248,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
     pieces = block_m * block_n / geometry.threads / split.cluster
     ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + geometry.warps[2]) / facts.out_width) + 80
     ahead = max(1, stages - 1) if all(x.copied for x in operands) else 1
-    read = (
-        (min(block_m, facts.m) * facts.a.element_bytes + min(block_n, facts.n) * facts.b.element_bytes)
-        * facts.k
-        * tiles
-    )
+    read = facts.tile_bytes(block_m, block_n) * tiles
     sides = ((multiplier.form.a, block_m), (multiplier.form.b, block_n))
     converted = sum(rows * block_k for operand, rows in sides if operand.plain is None)
     per_cycle = per_sm / cost.CYCLES_PER_US
@@ -266,7 +270,7 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
         "shared_bound": per_cycle * warps * (steps * (4 * fragments + 2 * sum(x.loads for x in operands)) + m * n / 8),
         "cache_bound": read / min(max(blocks, 1), target.sm_count) / 45e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
-        **cost.combine_terms(facts, split.parts),
+        **combine_terms(facts, split.parts),
     }
 
 

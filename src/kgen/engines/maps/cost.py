@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kgen.engines.contraction.cost import CYCLES_PER_US, resident_blocks
+from kgen.engines.cost import CYCLES_PER_US, resident_blocks
 from kgen.engines.maps.accessors import Ends, Run, alone, is_linear, is_whole
 from kgen.engines.schedule import Request
 from kgen.model.graph import Apply, Node, walk

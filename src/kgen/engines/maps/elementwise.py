@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from kgen.engines.contraction.cost import candidate
+from kgen.engines.cost import candidate
 from kgen.engines.draft import Draft
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Ends, Run

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from kgen.emit.addressing import Indices
-from kgen.engines.contraction.cost import candidate
+from kgen.engines.cost import candidate
 from kgen.engines.draft import Draft
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Run, is_whole

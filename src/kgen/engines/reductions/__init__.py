@@ -3,7 +3,7 @@
 from functools import partial
 
 from kgen.engines import maps
-from kgen.engines.contraction.cost import candidate
+from kgen.engines.cost import candidate
 from kgen.engines.draft import Draft
 from kgen.engines.maps.sequence import Answers, fastest, in_turn
 from kgen.engines.reductions import kernel

@@ -14,8 +14,8 @@ from kgen.engines.reductions.work import Meter
 from kgen.engines.schedule import Request
 from kgen.normal.loops import extent_of
 from kgen.normal.nest import Nest
+from kgen.tables.targets import MAX_CLUSTER
 
-MAX_CLUSTER = 8  # the most that is portable
 _MAX_UNROLL = 64
 # Of the elements that a thread holds, and the code for them. Long code compiles slowly and misses the cache.
 _MAX_HELD, _MAX_INSTRUCTIONS = 64, 1280

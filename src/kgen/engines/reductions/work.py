@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 from itertools import chain
 
-from kgen.engines.contraction.cost import resident_blocks
+from kgen.engines.cost import resident_blocks
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Ends, Run
 from kgen.engines.reductions import geometry as shape

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kgen.engines import contraction
-from kgen.engines.contraction import wgmma
+from kgen.engines.contraction.wgmma import engine as wgmma
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Rejection, Request, Shape
 from kgen.engines.select import signature, survey

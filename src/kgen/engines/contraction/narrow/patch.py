@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from kgen.emit.addressing import Indices
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.epilogue import final_destination, finisher
 from kgen.engines.contraction.facts import Facts, facts_of, index_conditions
 from kgen.engines.contraction.narrow.patch_geometry import (

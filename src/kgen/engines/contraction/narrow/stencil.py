@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts, facts_of
 from kgen.engines.contraction.narrow.stencil_geometry import Geometry, extents_of, geometries
 from kgen.engines.contraction.narrow.stencil_lowering import lower_strips, lower_weight, output_form

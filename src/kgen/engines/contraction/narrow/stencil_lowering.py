@@ -6,7 +6,7 @@ from typing import Any
 from kgen.emit.addressing import Indices
 from kgen.emit.expression import convert
 from kgen.emit.params import Params
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.epilogue import final_destination, finisher
 from kgen.engines.contraction.facts import index_conditions
 from kgen.engines.contraction.narrow.readers import filter_reader, fixed_step, gradient_reader, image_reader

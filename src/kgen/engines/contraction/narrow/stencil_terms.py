@@ -2,9 +2,10 @@
 
 import math
 
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.narrow.stencil_geometry import Geometry
+from kgen.engines.contraction.split import combine_terms
 from kgen.engines.schedule import Request
 from kgen.normal.loops import Access, Loop, innermost
 
@@ -112,7 +113,7 @@ def weight_terms(geometry: Geometry, facts: Facts, request: Request, parts: int,
     return {
         **_common(geometry, facts, blocks, shared_bytes, steps, instructions, lines_in_all),
         **_wasted(geometry, request),
-        **cost.combine_terms(facts, parts),
+        **combine_terms(facts, parts),
     }
 
 

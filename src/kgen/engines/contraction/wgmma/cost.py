@@ -1,9 +1,10 @@
 """What a wgmma schedule does, counted for the cost model. Each term is a first guess in microseconds."""
 
-from kgen.engines.contraction import cost
+from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
-from kgen.engines.contraction.wgmma_geometry import Geometry
-from kgen.engines.contraction.wgmma_stores import Store
+from kgen.engines.contraction.split import combine_terms
+from kgen.engines.contraction.wgmma.geometry import Geometry
+from kgen.engines.contraction.wgmma.stores import Store
 
 
 def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
@@ -62,7 +63,7 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "gather_energy": waves * steps * gathered / 100e3,
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
-        **cost.combine_terms(facts, parts),
+        **combine_terms(facts, parts),
         **(_window_terms(geometry, facts, waves * steps, parts) or _line_terms(geometry, facts, waves * steps)),
     }
 

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.pack import pack, pack_cost
-from kgen.engines.contraction.tma import Slot, map_conditions
+from kgen.engines.contraction.wgmma.feeds import stored_as
+from kgen.engines.contraction.wgmma.pack import pack, pack_cost
+from kgen.engines.contraction.wgmma.tma import Slot, map_conditions
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Affine, Group, Loop, Merger, extent_of, without_units
 from kgen.symbolic import ONE, Int
-from kgen.tables.dtypes import F32, TF32, DType
+from kgen.tables.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def view_of(access: Access, axes: Sequence[Group]) -> View:
 
 
 def in_place(operand: Operand, axes: Sequence[Group], dtype: DType, request: Request) -> Source | None:
-    access = operand.plain if operand.dtype == (F32 if dtype == TF32 else dtype) else None
+    access = stored_as(operand, dtype)
     usable = access is not None and request.holds(view_of(access, axes).conditions)
     return Source(operand, tuple(axes)) if usable else None
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kgen.emit.addressing import Indices
 from kgen.engines.contraction.facts import Layout
 from kgen.engines.contraction.operands import reader
-from kgen.engines.contraction.tma import Slot
+from kgen.engines.contraction.wgmma.tma import Slot
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Group, Loop, dense_access, extent_of

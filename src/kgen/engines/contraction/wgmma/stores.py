@@ -7,9 +7,9 @@ from typing import Literal
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.engines.contraction.facts import Facts
-from kgen.engines.contraction.feeds import FeedCode
 from kgen.engines.contraction.split import store_width
-from kgen.engines.contraction.tma import map_conditions, tensor_map
+from kgen.engines.contraction.wgmma.feeds import FeedCode
+from kgen.engines.contraction.wgmma.tma import map_conditions, tensor_map
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction

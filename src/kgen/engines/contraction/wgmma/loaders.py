@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kgen.engines.contraction.arithmetic import Arithmetic
-from kgen.engines.contraction.feeds import Wiring, wirings
-from kgen.engines.contraction.gather import gathered
-from kgen.engines.contraction.im2col.regrouping import REGROUPINGS
-from kgen.engines.contraction.im2col.wirings import convolution_wirings
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.feeds import Wiring, wirings
+from kgen.engines.contraction.wgmma.gather import gathered
+from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS
+from kgen.engines.contraction.wgmma.im2col.wirings import convolution_wirings
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution

@@ -6,10 +6,9 @@ sets the pace. The other terms add up. `tools/fit_cost_model.py` fits the weight
 
 from collections.abc import Callable, Mapping
 
-from kgen.engines.contraction.facts import Facts
-from kgen.engines.contraction.weights import WEIGHTS
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Candidate, Knobs
+from kgen.engines.weights import WEIGHTS
 from kgen.tables.targets import Target
 
 CYCLES_PER_US = 1700
@@ -39,14 +38,3 @@ def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: 
     return max(
         1, min(_BLOCKS_PER_SM, _THREADS_PER_SM // threads, target.sm_registers // (threads * registers), by_shared)
     )
-
-
-def combine_terms(facts: Facts, parts: int) -> dict[str, float]:
-    if parts == 1:
-        return {}
-    partial_bytes = parts * facts.batch * facts.m * facts.n * 4
-    return {
-        "combine": 1.5,
-        "combine_parts": parts / 200,
-        "combine_bytes": 2 * partial_bytes / facts.target.bytes_per_us,
-    }

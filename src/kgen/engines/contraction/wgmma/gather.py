@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.emit.params import Params
-from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.feeds import FeedCode, Wiring, matrix_feed
 from kgen.engines.contraction.operands import Reader, reader
-from kgen.engines.contraction.tma import Slot
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.feeds import FeedCode, Wiring, matrix_feed
+from kgen.engines.contraction.wgmma.tma import Slot
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Operand

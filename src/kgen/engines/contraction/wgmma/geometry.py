@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgen.engines.contraction.arithmetic import Arithmetic
-from kgen.engines.contraction.feeds import Wiring
-from kgen.engines.contraction.gather import GatherFeed
-from kgen.engines.contraction.tma import Slot
-from kgen.engines.contraction.wgmma_stores import Store
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.feeds import Wiring
+from kgen.engines.contraction.wgmma.gather import GatherFeed
+from kgen.engines.contraction.wgmma.stores import Store
+from kgen.engines.contraction.wgmma.tma import Slot
 
 BARRIER_BYTES = 16  # for each stage
 _OTHER_REGISTERS = 36

@@ -6,7 +6,7 @@ from kgen.emit.addressing import Indices
 from kgen.emit.expression import vector_code
 from kgen.emit.params import Params
 from kgen.engines.contraction.epilogue import leaves_of
-from kgen.engines.contraction.wgmma_stores import Store
+from kgen.engines.contraction.wgmma.stores import Store
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.normal.contraction import Contraction
 from kgen.normal.loops import Affine, Loop, extent_of

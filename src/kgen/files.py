@@ -1,9 +1,9 @@
-"""Reads and writes the files that a user asks for."""
+"""Reads and writes whole files, so that a run which is killed leaves none half written."""
 
+import uuid
 from pathlib import Path
 
 from kgen.errors import Error
-from kgen.toolchain.cache import write_atomically
 
 
 def read_if_present(path: Path) -> bytes | None:
@@ -23,3 +23,14 @@ def write_file(path: Path, content: bytes) -> None:
             write_atomically(path.resolve(), content)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -5,17 +5,17 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from kgen.engines.contraction import cost
-from kgen.engines.contraction.arithmetic import SPLIT_PRODUCTS, Arithmetic, arithmetic_of
+from kgen.engines import cost
 from kgen.engines.contraction.epilogue import finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
-from kgen.engines.contraction.feeds import Wiring
-from kgen.engines.contraction.loaders import LOADERS, loaders
-from kgen.engines.contraction.row_sums import row_sums, row_sums_refusal
 from kgen.engines.contraction.split import combine, destination
-from kgen.engines.contraction.wgmma_cost import terms_of
-from kgen.engines.contraction.wgmma_geometry import Geometry
-from kgen.engines.contraction.wgmma_stores import Store, store_of, tma_store
+from kgen.engines.contraction.wgmma.arithmetic import SPLIT_PRODUCTS, Arithmetic, arithmetic_of
+from kgen.engines.contraction.wgmma.cost import terms_of
+from kgen.engines.contraction.wgmma.feeds import Wiring
+from kgen.engines.contraction.wgmma.geometry import Geometry
+from kgen.engines.contraction.wgmma.loaders import LOADERS, loaders
+from kgen.engines.contraction.wgmma.row_sums import row_sums, row_sums_refusal
+from kgen.engines.contraction.wgmma.stores import Store, store_of, tma_store
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from kgen.engines.contraction.arithmetic import Arithmetic
-from kgen.engines.contraction.feeds import Feed, Windows, Wiring, matrix_feed
-from kgen.engines.contraction.im2col.image import ImageFeed, inside_share, window_conditions
-from kgen.engines.contraction.im2col.regrouping import REGROUPINGS, Fold, widened
-from kgen.engines.contraction.im2col.sources import Source, in_place, packing_of
-from kgen.engines.contraction.im2col.taps import MAX_CHANNELS, FilterFeed, TapWalk
-from kgen.engines.contraction.tma import SWIZZLE_BYTES
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.feeds import Feed, Windows, Wiring, matrix_feed
+from kgen.engines.contraction.wgmma.im2col.image import ImageFeed, inside_share, window_conditions
+from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS, Fold, widened
+from kgen.engines.contraction.wgmma.im2col.sources import Source, in_place, packing_of
+from kgen.engines.contraction.wgmma.im2col.taps import MAX_CHANNELS, FilterFeed, TapWalk
+from kgen.engines.contraction.wgmma.tma import SWIZZLE_BYTES
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Epilogue
 from kgen.normal.convolution import Convolution, Sliding

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
-from kgen.engines.contraction.feeds import FeedCode
-from kgen.engines.contraction.im2col.sources import Source
-from kgen.engines.contraction.tma import Slot, plus, tensor_map
+from kgen.engines.contraction.wgmma.feeds import FeedCode
+from kgen.engines.contraction.wgmma.im2col.sources import Source
+from kgen.engines.contraction.wgmma.tma import Slot, plus, tensor_map
 from kgen.engines.draft import Draft
 from kgen.normal.loops import Affine, Group, Loop, extent_of
 from kgen.normal.windows import Axis

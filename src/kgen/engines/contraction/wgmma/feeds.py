@@ -6,14 +6,14 @@ from typing import Protocol
 
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
-from kgen.engines.contraction.arithmetic import Arithmetic
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.pack import pack, pack_cost, varying
-from kgen.engines.contraction.tma import Slot, map_conditions, tensor_map
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.pack import pack, pack_cost, varying
+from kgen.engines.contraction.wgmma.tma import Slot, map_conditions, tensor_map
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import Group, extent_of
+from kgen.normal.loops import Access, Group, extent_of
 from kgen.tables.dtypes import F32, TF32, DType
 
 
@@ -114,12 +114,17 @@ def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iter
         yield Wiring(each, a, matrix_feed(each, each.b, each.n, arithmetic.b_type, arithmetic.b_planes, request))
 
 
+def stored_as(operand: Operand, dtype: DType) -> Access | None:
+    """Where the operand already lies in memory as `dtype`, if it does. tf32 is stored as f32."""
+    return operand.plain if operand.dtype == (F32 if dtype == TF32 else dtype) else None
+
+
 def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
     layout, batch = layout_of(operand, rows, form.k, request), varying(form.batch, operand)
     # wgmma transposes only 16-bit operands; an f32 one that is split in registers can lie either way.
     k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
     axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
-    access = operand.plain if operand.dtype == (F32 if dtype == TF32 else dtype) else None
+    access = stored_as(operand, dtype)
     in_place = access is not None and request.holds(map_conditions(access, axes))
     elements = extent_of(batch + rows + form.k)(request.values)
     return MatrixFeed(
