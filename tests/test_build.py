@@ -152,6 +152,27 @@ def test_bad_usage_is_named(built, arguments, message):
     assert (outcome.status, message in outcome.output) == (2, True), outcome.output
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "list shapes.txt --json ./shapes.txt",
+        "build --junit shapes.txt shapes.txt",
+        "import shapes.txt --out imported --json shapes.txt",
+        "report results.json --html specs/a.kgen",
+    ],
+)
+def test_results_never_replace_an_input(built, command):
+    Path("shapes.txt").write_text("4x4:4x4")
+    outcome = kgen(*command.split())
+    assert (outcome.status, "would be overwritten" in outcome.output) == (2, True), outcome.output
+    assert (Path("shapes.txt").read_text(), Path("specs/a.kgen").read_text()) == ("4x4:4x4", SPEC)
+
+
+def test_results_that_cannot_be_written_stop_a_build_before_it_starts(built):
+    outcome = kgen(*build_arguments("--junit", "specs/a.kgen/results.xml", "--out", "elsewhere"))
+    assert (outcome.status, "hint:" in outcome.output, Path("elsewhere").exists()) == (2, True, False)
+
+
 def test_a_missing_compiler_is_named(built, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     outcome = kgen(*build_arguments())

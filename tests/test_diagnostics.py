@@ -16,6 +16,20 @@ PRODUCT = f"{X}; out y: f32[m, j] = matmul(x, x[j, n])"
 BODIES = [
     (f"{Y} x §x", "did not expect 'x' here"),
     (f"{Y} x §@", "did not expect '@' here"),
+    (f"{Y} x §@ x", "write a product as matmul(a, b)"),
+    (f"{Y} x§.T", "nothing needs transposing"),
+    (f"{Y} x *§* 2", "pow(x, y)"),
+    (f"{Y} x /§/ note", "a comment starts with #"),
+    (f"{Y} x > 0 §? x : 0", "where(c, x, y)"),
+    (f"{Y} softmax(x, dim§=-1)", "after `over`"),
+    (f"{Y} §softmax(x, n)", "write softmax(x over n)"),
+    (f"{Y} elu(x, a§=2)", "by position"),
+    (f"{Y} §gelu(x)", "did you mean gelu_erf or gelu_tanh?"),
+    (f"{X}; out y §= x", "has a type and a layout"),
+    ("x: f32§(n); out y: f32[n] = x", "square brackets"),
+    (f"{COPY}; size m=4,§096, n=1", "no commas"),
+    (f"{COPY}; size m=4 §| 8, n=1", "line of its own"),
+    (f"{COPY}; size m=4, n=1, §repeat=3", "`repeat N`"),
     (f"{COPY}\nsizes §m=1", "did you mean size?"),
     (f"{COPY}; sizes §m=1", "did you mean size?"),
     (f"{X}; y: f32[m, n] §= x", "an output starts with `out`"),
@@ -81,6 +95,7 @@ BODIES = [
 SPECS = [
     *((f"kernel k {{ {body} }}", message) for body, message in BODIES),
     (f"kernel §k {{ {X} }}", "has no output"),
+    (f"kernel my§-copy {{ {COPY} }}", "letters, digits and _"),
     (f"§Kernel k {{ {COPY} }}", "expected 'kernel'"),
     (f"kernel k §{{ {COPY}\n", "is never closed"),
     (f"kernel k §{{ {COPY}\nkernel j {{ {COPY} }}", "is never closed"),
@@ -161,3 +176,24 @@ def test_one_run_reports_the_errors_of_all_files_and_kernels(tmp_path):
         load_paths([tmp_path])
     places = re.findall(r"(?m)^\S*/(\w\.\w+:\d+):", str(raised.value))
     assert sorted(places) == ["a.kgen:1", "b.kgen:1", "b.kgen:3", "b.kgen:4", "c.yaml:1", "d.kgen:1"]
+
+
+def test_a_folder_is_read_without_its_hidden_files(tmp_path):
+    folder = tmp_path / ".library"
+    for name in ("a.kgen", "old.yaml/b.kgen", "._a.kgen", ".github/workflows/ci.yml"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("on: push" if name[0] == "." else f"kernel {name[-6]} {{ {COPY} }}")
+    assert list(kgen.load(folder)) == ["a", "b"]
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_text_may_have_any_line_ends(end):
+    assert list(kgen.loads(f"# a copy\nkernel k {{\n{X}\nout y: f32[m, n] = x\n}}".replace("\n", end))) == ["k"]
+
+
+@pytest.mark.parametrize("read", [kgen.load, kgen.loads])
+@pytest.mark.parametrize("given", [None, b"a.kgen", ["a.kgen"], "", "x" * 5000], ids=range(5))
+def test_what_is_neither_a_path_nor_a_spec_is_an_error(read, given):
+    with pytest.raises(kgen.Error) as raised:
+        read(given)
+    assert raised.value.hint

@@ -23,6 +23,10 @@ def load(path: str | os.PathLike[str]) -> Mapping[str, Kernel]:
     from kgen.api.kernel import kernels_of
     from kgen.sources import load_paths
 
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"the path must be a str or a Path, not {type(path).__name__}", hint="give one file or folder")
+    if not path or "\n" in str(path):
+        raise Error(f"{str(path)[:40]!r} is not a path", hint="kgen.load takes a path, and kgen.loads a spec's text")
     return kernels_of(load_paths([Path(path)]))
 
 
@@ -31,6 +35,8 @@ def loads(text: str) -> Mapping[str, Kernel]:
     from kgen.api.kernel import kernels_of
     from kgen.sources import load_text
 
+    if not isinstance(text, str):
+        raise Error(f"the text must be a str, not {type(text).__name__}", hint="decode bytes; kgen.load takes a path")
     return kernels_of(load_text(text))
 
 

@@ -89,6 +89,8 @@ class Errors:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A hint for a word that is not one of `known`."""
     spellings = {name.lower(): name for name in sorted(known)}
+    if variants := [name for lower, name in spellings.items() if lower.startswith(f"{word.lower()}_")]:
+        return f"did you mean {' or '.join(variants[:3])}?"  # by its letters alone, gelu is nearest to elu
     if close := difflib.get_close_matches(word.lower(), spellings, n=1):
         return f"did you mean {spellings[close[0]]}?"
     return f"known: {', '.join(spellings.values())}" if spellings else "none is declared"

@@ -1,5 +1,6 @@
 """Finds users' files, and reads them into programs and problems."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -33,15 +34,21 @@ class Library:
 
 def spec_files(paths: Sequence[Path]) -> list[Path]:
     """The files named, and the specs in the folders named, each once and in a fixed order."""
-    files: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise Error(f"{path} does not exist", hint="give a folder of specs, a spec, or a file to import")
-        found = sorted(p for p in path.rglob("*") if p.suffix.lower() in SPEC_SUFFIXES) if path.is_dir() else [path]
-        if not found:
-            raise Error(f"{path} holds no spec", hint=f"specs end in {' or '.join(SPEC_SUFFIXES)}")
-        files |= {file.resolve(): file for file in found}
-    return list(files.values())
+    return list({file.resolve(): file for path in paths for file in _files_at(path)}.values())
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        raise Error(f"{path} does not exist", hint="give a folder of specs, a spec, or a file to import")
+    if not path.is_dir():
+        return [path]
+    named = (file for file in path.rglob("*") if file.suffix.lower() in SPEC_SUFFIXES and not file.is_dir())
+    # What is hidden belongs to other tools: .github's workflows, .venv, an editor's locks, macOS's ._ files.
+    found = sorted(file for file in named if not any(part.startswith(".") for part in file.relative_to(path).parts))
+    if not found:
+        hint = f"specs end in {' or '.join(SPEC_SUFFIXES)}; give another tool's file by its own name"
+        raise Error(f"{path} holds no spec", hint=hint)
+    return found
 
 
 def load_paths(paths: Sequence[Path]) -> Library:
@@ -76,7 +83,7 @@ def load_text(text: str) -> Library:
     """Of a spec in either spelling."""
     if len(text) > MAX_SPEC_BYTES:
         raise Error(f"the text is larger than {MAX_SPEC_BYTES >> 20} MiB", hint="split it")
-    text = text.removeprefix("\ufeff")
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     return check_kernels(_parse_spec(text, "<text>", is_yaml=bool(_YAML_START.search(text))))
 
 

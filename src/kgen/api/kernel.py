@@ -64,7 +64,8 @@ class Kernel:
         for name, value in given.items():
             if name in self._tensors:
                 if not isinstance(value, kind.type):
-                    raise Error(f"{name} must be a {kind.name}, as the first operand is, not {type(value).__name__}")
+                    cause = f"{name} must be a {kind.name}, as the first operand is, not {type(value).__name__}"
+                    raise Error(cause, hint="convert it first; leave an output out to get a new one")
                 layout, address = kind.glance(value)
                 key += name, layout, address % 16
                 arrays.append(value)

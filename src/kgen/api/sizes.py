@@ -50,7 +50,8 @@ def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int,
 def declared_shape(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """An array's shape with an extent for each declared axis, in elements."""
     if len(shape) not in (len(tensor.axes), sum(bool(axis.dims) for axis in tensor.axes)):
-        raise Error(f"{tensor.name} must have the axes {_axes(tensor)}, and its shape is {tuple(shape)}")
+        cause = f"{tensor.name} must have the axes {_axes(tensor)}, and its shape is {tuple(shape)}"
+        raise Error(cause, hint="reshape it, or declare the axes that it has")
     shape = _with_unit_axes(tensor, shape)
     return (*shape[:-1], 2 * shape[-1]) if tensor.dtype.is_packed and shape else shape
 

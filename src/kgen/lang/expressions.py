@@ -226,7 +226,8 @@ class GraphBuilder:
         return result
 
     def _reduce(self, call: Call) -> Node:
-        reduction, arg = REDUCTIONS[call.function], self._build(_expect(call, 1)[0])
+        (operand,) = _expect(call, 1, f"write {call.function}(x over n)")
+        reduction, arg = REDUCTIONS[call.function], self._build(operand)
         if not call.over:
             example = f"{call.function}(x over {arg.dims[-1] if arg.dims else 'n'})"
             raise Error(f"{call.function} needs `over`", call.at, f"write {example}")

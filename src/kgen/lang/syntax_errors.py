@@ -12,6 +12,21 @@ _STATEMENTS = ("out", "let", "size", "default", "schedule", "math")
 _SPOKEN = {"NAME": "a name", "NUMBER": "a number", "SHAPE": "a shape", "COMPARE": "a comparison"}
 _SPOKEN |= {"_END": "the end of the line", "$END": "the end of the text"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
+# What other languages have taught. Each pattern is of the line, with a NUL where the parser stopped.
+_HABITS = {
+    r"\0@": "write a product as matmul(a, b)",
+    r"\0\.(T|t\(|transpose|permute)": "dimensions go by name, so nothing needs transposing: declare the layout",
+    r"\*\0\*|\0\^": "write a power as pow(x, y) or square(x)",
+    r"\0/[/*]|/\0[/*]": "a comment starts with #",
+    r"\0\?": "write a choice as where(c, x, y)",
+    r"\b(dim|axis)\s*\0=": "name the dimension after `over`: sum(x over n)",
+    r"=.*\(.*,\s*\w+\s*\0=": "arguments go by position, with no names",
+    r"\bout\s+\w+\s*\0=": "an output has a type and a layout: out y: f32[m, n] = ...",
+    r":\s*\w+\s*\0\(": "a layout goes in square brackets: f32[m, n]",
+    r"\d,\0\d{3}\b": "write a number with no commas: 4096 or 4_096",
+    r"\bsize\b.*\d\s*\0\|": "give each problem a `size` line of its own",
+    r"\bkernel\s+(\w+\0[-.]|\0\d)": "a name has letters, digits and _, and does not start with a digit",
+}
 
 
 def syntax_error(error: lark.UnexpectedInput, parser: lark.Lark, locate: Callable[[Any], Location]) -> Error:
@@ -33,6 +48,8 @@ def syntax_error(error: lark.UnexpectedInput, parser: lark.Lark, locate: Callabl
         hint = keyword
     elif (previous, found) == ("]", "'='"):
         hint = "an input has no value, and an output starts with `out`"
+    marked = f"{at.text[max(0, at.column - 100) : at.column - 1]}\0{at.text[at.column - 1 : at.column + 20]}"
+    hint = next((advice for habit, advice in _HABITS.items() if re.search(habit, marked)), hint)
     return Error(f"did not expect {found} here", at, hint)
 
 

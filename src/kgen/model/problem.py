@@ -47,7 +47,8 @@ def check_setting(program: Program, name: str) -> None:
         *(GEOMETRY if program.windows else ()),
     ]
     if name not in known:
-        raise Error(f"{program.name} has no size or scalar called {name}", hint=suggest(name, known))
+        hint = "end the `size` line with `repeat N`, with no comma or =" if name == "repeat" else suggest(name, known)
+        raise Error(f"{program.name} has no size or scalar called {name}", hint=hint)
 
 
 def complete(program: Program, free: Values) -> dict[str, int]:

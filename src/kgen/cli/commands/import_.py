@@ -7,7 +7,7 @@ from kgen.cli import options
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Another tool's file.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", callback=options.check_input, help="Another tool's file.")],
     out: options.Out,
     json_file: options.JsonFile = None,
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="The element type of an op table's rows.")] = None,

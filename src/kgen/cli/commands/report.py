@@ -8,7 +8,9 @@ from kgen.cli import options
 
 def command(
     files: Annotated[list[Path], typer.Argument(metavar="RESULTS...", help="What --json wrote: all of the shards.")],
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the page to this file.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", callback=options.check_output, help="Write the page to this file.")
+    ] = None,
     baseline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Earlier results. Exit 1 only for what broke or slowed since.")
     ] = None,
