@@ -4,10 +4,11 @@ import functools
 import itertools
 import math
 
-from kgen.engines.schedule import AUTO, COMMON_KNOBS, KnobKind, Knobs, format_knob
+from kgen.engines.schedule import AUTO, COMMON_KNOBS, KnobKind, Knobs
 from kgen.engines.shapes import shapes
 from kgen.errors import Error, suggest
 from kgen.model import syntax
+from kgen.model.syntax import format_knob
 from kgen.tables.targets import TARGETS, Target
 
 MAX_ALTERNATIVES = 10_000

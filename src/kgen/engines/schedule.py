@@ -6,7 +6,7 @@ from typing import Any
 
 from kgen.engines.draft import Draft
 from kgen.model.program import Program
-from kgen.model.syntax import KnobValue
+from kgen.model.syntax import KnobValue, format_knob
 from kgen.symbolic import Int, Values
 from kgen.tables.targets import Target
 
@@ -17,10 +17,6 @@ YES_NO = ("no", "yes")
 AUTO = "auto"  # as an engine: kgen's own choice, beside the kernel's other schedules
 # What every engine takes. `offsets=wide` gives offsets 64 bits, so that one instance serves tensors of any size.
 COMMON_KNOBS: Mapping[str, KnobKind] = {"offsets": ("wide",)}
-
-
-def format_knob(value: KnobValue) -> str:
-    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def format_knobs(knobs: Knobs) -> str:

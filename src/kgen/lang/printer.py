@@ -42,7 +42,7 @@ def _lines(kernel: Kernel) -> Iterator[str]:
         line = _wrapped(f"  size {_settings(size.settings)}" + (f" repeat {size.repeat}" if size.repeat != 1 else ""))
         yield f"{line}  {print_comment(size.comment)}" if size.comment else line
     for schedule in kernel.schedules:
-        knobs = ", ".join(f"{knob.name}={' | '.join(map(_option, knob.options))}" for knob in schedule.knobs)
+        knobs = ", ".join(f"{knob.name}={' | '.join(map(syntax.format_knob, knob.options))}" for knob in schedule.knobs)
         yield _wrapped(f"  schedule {knobs}" + (f" on {', '.join(schedule.targets)}" if schedule.targets else ""))
     yield "}"
 
@@ -90,10 +90,6 @@ def _layout(axes: tuple[Axis, ...]) -> str:
 
 def _settings(settings: Iterable[syntax.Setting]) -> str:
     return ", ".join(f"{setting.name}={print_value(setting.value)}" for setting in settings)
-
-
-def _option(value: syntax.KnobValue) -> str:
-    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _expr(expr: Expr, context: int = _COMPARISON) -> str:

@@ -94,6 +94,10 @@ class Size(Located):
 KnobValue = int | str | tuple[int, ...]
 
 
+def format_knob(value: KnobValue) -> str:
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
 @dataclass(frozen=True)
 class Knob(Located):
     name: str

@@ -22,6 +22,11 @@ def extent_of(group: Group) -> Int:
     return product(loop.extent for loop in group)
 
 
+def format_extents(group: Group, values: Values) -> str:
+    """As a tuning table's signatures spell them."""
+    return "*".join(str(loop.extent(values)) for loop in group) or "1"
+
+
 def without_units(group: Group) -> Group:
     return tuple(loop for loop in group if loop.extent != ONE)
 

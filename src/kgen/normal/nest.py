@@ -9,7 +9,7 @@ from functools import cached_property
 
 from kgen.model.graph import Apply, Node, walk
 from kgen.normal.folds import Fold
-from kgen.normal.loops import Access, Group, Loop, Merger, extent_of
+from kgen.normal.loops import Access, Group, Loop, Merger, extent_of, format_extents
 from kgen.symbolic import Values
 
 _CACHED_BYTES, _LONG_ROW_BYTES = 4e6, 2048
@@ -75,12 +75,9 @@ class Nest:
         def tensor(access: Access) -> str:
             return f"{access.dtype}[{','.join(str(access.stride(loop)(values)) for loop in loops)}]"
 
-        def extents(group: Group) -> str:
-            return "*".join(str(loop.extent(values)) for loop in group) or "1"
-
         steps = [node.function.name for node in self.nodes if isinstance(node, Apply)]
         steps += [fold.kind for level in self.levels for fold in level]
-        shape = extents(self.kept) + (f"/{extents(self.reduced)}" if self.levels else "")
+        shape = format_extents(self.kept, values) + (f"/{format_extents(self.reduced, values)}" if self.levels else "")
         stores = (tensor(store.access) for store in self.stores)
         return " ".join([shape, *map(tensor, self.loads.values()), ",".join(steps) + ">", *stores])
 

@@ -9,7 +9,7 @@ from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
 from kgen.model.graph import Apply, Node, walk
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, innermost
+from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, format_extents, innermost
 from kgen.plan import Tiling
 from kgen.symbolic import ONE, Int, Values
 from kgen.tables.targets import Target
@@ -123,7 +123,7 @@ def signature(form: Contraction, values: Values) -> str:
         nodes = walk(roots, stop=lambda node: node is form.epilogue.product)
         return ",".join([*map(tensor, accesses), *(node.function.name for node in nodes if isinstance(node, Apply))])
 
-    extents = "x".join("*".join(str(loop.extent(values)) for loop in group) or "1" for group in groups)
+    extents = "x".join(format_extents(group, values) for group in groups)
     operands = [part([x.value], x.loads.values()) + ("" if x.plain else f">{x.dtype}") for x in (form.a, form.b)]
     epilogue = part(form.epilogue.results, [*form.epilogue.stores, *form.epilogue.loads.values()])
     return " ".join(["contraction", extents, *operands, epilogue, *sorted(form.math)])
