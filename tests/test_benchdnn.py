@@ -36,6 +36,8 @@ def test_options_stick_until_replaced_emptied_or_reset(tmp_path):
         ("--bia_mask=0,1,2", 1),
         ("--dt=f32, \\\n # a comment\n bf16", 2),
         ("--dt=f32,\\\n  bf16,\\\nf16", 3),
+        ("./benchdnn --matmul \\\n  --dt=f32,f16 \\\n  --stag=ab,ba \\\n", 4),
+        ("--strides=3x1:4x1:4x1, \\\n 4x1:4x1:4x1", 2),
         ("--skip-impl=ref,x64 --mode=P -v3 --engine=gpu", 1),
         ("./benchdnn --matmul --dt=f32,f16,bf16 --match=dt=b?f16", 2),
         ("--match=nothing --reset", 1),

@@ -173,6 +173,21 @@ def test_results_that_cannot_be_written_stop_a_build_before_it_starts(built):
     assert (outcome.status, "hint:" in outcome.output, Path("elsewhere").exists()) == (2, True, False)
 
 
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("generate specs --jobs 1 --out specs/a.kgen", "a file stands where"),
+        ("init specs/a.kgen", "a file stands where"),
+        ("report absent.json", "check the path"),
+        ("import specs --out imported", "name a file"),
+        ("import specs/a.kgen --out imported", "give it to kgen build"),
+    ],
+)
+def test_a_wrong_path_gets_a_hint(built, command, hint):
+    outcome = kgen(*command.split())
+    assert (outcome.status, f"hint: {hint}" in outcome.output) == (2, True), outcome.output
+
+
 def test_a_missing_compiler_is_named(built, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     outcome = kgen(*build_arguments())

@@ -88,5 +88,7 @@ def test_results_are_the_same_though_a_worker_is_killed(cluster, tmp_path):
 
 def test_a_bad_address_is_named(tmp_path):
     with project(tmp_path, SPEC):
-        outcome = kgen(*build_arguments("--scheduler", "nonsense://127.0.0.1:1"))
-    assert (outcome.status, "no dask scheduler answers at" in outcome.output) == (2, True)
+        command = [sys.executable, "-m", "kgen", *build_arguments("--scheduler", "nonsense://127.0.0.1:1")]
+        ended = subprocess.run(command, env=environment_for(ROOT), capture_output=True, text=True, check=False)
+    assert (ended.returncode, "no dask scheduler answers at" in ended.stderr) == (2, True)
+    assert "Traceback" not in ended.stderr

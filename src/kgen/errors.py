@@ -2,11 +2,19 @@
 
 import contextlib
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _SHOWN_COLUMNS = 160
 _SHOWN_ERRORS = 20
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOENT: "check the path; a relative one starts from the working directory",
+    errno.EISDIR: "name a file, not a folder",
+    errno.ENOSPC: "free some space, or name a place on another disk",
+    **dict.fromkeys((errno.EEXIST, errno.ENOTDIR), "a file stands where the path needs a folder; name another place"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "change its permissions, or name another place"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,11 @@ class Unsupported(Error):
 
 class Failure(Error):
     """A kernel did not compile, did not run to its end, or gave a wrong answer."""
+
+
+def cannot(action: str, error: OSError) -> Error:
+    """For a file that could not be read or written."""
+    return Error(f"cannot {action}: {error.strerror}", hint=_REMEDIES.get(error.errno, "name another place"))
 
 
 def raise_all(errors: Iterable[Error]) -> None:

@@ -3,7 +3,7 @@
 import uuid
 from pathlib import Path
 
-from kgen.errors import Error
+from kgen.errors import cannot
 
 
 def read_if_present(path: Path) -> bytes | None:
@@ -12,7 +12,7 @@ def read_if_present(path: Path) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        raise cannot(f"read {path}", error) from None
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -22,7 +22,7 @@ def write_file(path: Path, content: bytes) -> None:
         else:
             write_atomically(path.resolve(), content)
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+        raise cannot(f"write {path}", error) from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kgen.errors import Error, Location
+from kgen.errors import Error, Location, cannot
 
 MAX_SPEC_BYTES = 8 << 20
 MAX_FILE_BYTES = 128 << 20  # of a log or a table
@@ -15,7 +15,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(limit + 1) if path.stat().st_size <= limit else None
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        raise cannot(f"read {path}", error) from None
     if text is None or len(text) > limit:
         raise Error(f"the file is larger than {limit >> 20} MiB", Location(str(path)), "split it")
     if "\0" in text[:1024]:

@@ -70,6 +70,8 @@ def load_paths(paths: Sequence[Path]) -> Library:
 
 
 def import_file(path: Path, format_name: str | None = None, dtype: str | None = None) -> Imported:
+    if format_name is None and path.suffix.lower() in SPEC_SUFFIXES:
+        raise Error(f"{path} is a spec already", hint="give it to kgen build as it is")
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"unknown type {dtype}", hint=suggest_dtype(dtype))
     source = Source(path, read_text(path), dtype)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import logging
 import multiprocessing
 import queue
@@ -109,8 +110,9 @@ def _connect(address: str) -> Any:
             raise ValueError("the address is empty")
         return distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError) as error:
-        hint = "give the address that `dask scheduler` prints, such as tcp://127.0.0.1:8786"
-        raise Error(f"no dask scheduler answers at {address!r}: {error}", hint=hint) from None
+        cause = f"no dask scheduler answers at {address!r}: {error}"
+    gc.collect()  # left until the exit, the half-made client waits for a thread that has gone, then prints a traceback
+    raise Error(cause, hint="give the address that `dask scheduler` prints, such as tcp://127.0.0.1:8786")
 
 
 def _workers(client: Any, with_gpu: bool) -> dict[str, Any]:

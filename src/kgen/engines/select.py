@@ -35,7 +35,10 @@ class Survey:
         reasons: dict[str, Counter[str]] = {}
         for engine, rejection in self.rejections:
             reasons.setdefault(engine, Counter())[rejection.reason] += 1
-        why = "; ".join(f"{engine}: {counts.most_common(1)[0][0]}" for engine, counts in reasons.items())
+        engines: dict[str, list[str]] = {}
+        for engine, counts in reasons.items():
+            engines.setdefault(counts.most_common(1)[0][0], []).append(engine)
+        why = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in engines.items())
         what = f"schedule {format_knobs(self.request.pins)} is refused" if self.request.pins else "no schedule fits"
         raise Unsupported(
             f"{what} on {self.request.target.name} ({why or 'that engine is for another kind of kernel'})"

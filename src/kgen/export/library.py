@@ -10,7 +10,7 @@ from pathlib import Path
 from kgen.build.tasks import Tracker, program_of, raise_if_fatal
 from kgen.build.workers import run_tasks
 from kgen.emit.templates import render
-from kgen.errors import Error, Failure, Unsupported
+from kgen.errors import Error, Failure, Unsupported, cannot
 from kgen.export.plans import image_name, kernel_source
 from kgen.export.signature import Signature, signature_of
 from kgen.export.variants import variants_of
@@ -130,4 +130,4 @@ def _write(out: Path, files: dict[str, str]) -> None:
                 if path not in contents and _is_ours(path):
                     path.unlink()
     except OSError as error:
-        raise Error(f"cannot write to {out}: {error.strerror}") from None
+        raise cannot(f"write to {out}", error) from None

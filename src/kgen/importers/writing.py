@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from kgen.errors import Error, Location, raise_all
+from kgen.errors import Error, Location, cannot, raise_all
 from kgen.files import write_atomically
 from kgen.importers.importer import Imported
 from kgen.lang.printer import print_comment, print_kernels
@@ -25,7 +25,7 @@ def write_specs(imported: Imported, origin: Path, folder: Path, force: bool = Fa
         try:
             write_atomically(path, _stamped(body, origin).encode())
         except OSError as error:
-            raise Error(f"cannot write {path}: {error.strerror}") from None
+            raise cannot(f"write {path}", error) from None
     return list(bodies)
 
 

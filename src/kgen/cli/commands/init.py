@@ -25,7 +25,7 @@ def command(
 
     from kgen.doctor import installed_from
     from kgen.emit.templates import render
-    from kgen.errors import Error
+    from kgen.errors import Error, cannot
 
     requirement = requirement or installed_from()
     if not requirement.isprintable():
@@ -40,7 +40,7 @@ def command(
             path.write_text(render(f"init/{template}", requirement=requirement), encoding="utf-8")
             print(f"wrote {path}")
     except OSError as error:
-        raise Error(f"cannot write to {folder}: {error.strerror}") from None
+        raise cannot(f"write to {folder}", error) from None
     if "file://" in requirement:
         print("requirements.txt names a place on this machine; for CI, change it to one that CI can reach")
     print(f"next: kgen build {shlex.quote(str(folder / 'specs'))}")

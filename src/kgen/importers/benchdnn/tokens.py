@@ -14,6 +14,7 @@ MAX_INCLUDE_DEPTH = 32
 MAX_INCLUDES = 10_000
 MAX_TOKENS = 300_000
 _WORD = re.compile(r"\S+")
+_STARTS_TOKEN = re.compile(r"--[a-z]|[0-9]+x[0-9x]+:[0-9]", re.IGNORECASE)  # an option or a problem
 _INCLUDE = "--batch="
 
 
@@ -27,21 +28,26 @@ class Token(NamedTuple):
 
 
 def split(text: str, file: str) -> Iterator[Token]:
-    """A token that ends in a backslash is glued to the next, and so is the one before a lone backslash."""
+    """A token that ends in a backslash is glued to the next, and so is the one before a lone backslash.
+
+    A shell's lone backslash separates. It is taken so between whole tokens, which no batch file would glue.
+    """
     pieces: list[str] = []
-    place, glued = (file, 1, 1, ""), False
+    place, glued, lone = (file, 1, 1, ""), False, False
     for number, line in enumerate(text.split("\n"), start=1):
         for match in _WORD.finditer(line):
             word = match[0]
             if word[0] == "#":
                 break
+            if lone and pieces and not pieces[-1].endswith((",", ":", "+", "=")) and _STARTS_TOKEN.match(word):
+                glued = False
             if pieces and not glued and word != "\\":
                 yield Token("".join(pieces), place)
                 pieces = []
             if not pieces:
                 place = (file, number, match.start() + 1, line)
-            glued = word[-1] == "\\"
-            if word != "\\":
+            glued, lone = word[-1] == "\\", word == "\\"
+            if not lone:
                 pieces.append(word.removesuffix("\\"))
     if pieces:
         yield Token("".join(pieces), place)
