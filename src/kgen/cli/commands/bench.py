@@ -30,7 +30,7 @@ def command(
     library = runs.only(load_paths(paths), only or ())
     resolved = settings.resolve(target, options.DeviceChoice.GPU, out, jobs, timeout, not no_tuning)
     if not importlib.util.find_spec("torch"):
-        raise Error("the peers are reached through PyTorch, which is not installed", hint="pip install 'kgen[torch]'")
+        raise Error("the peers are reached through PyTorch, which is not installed", hint="pip install torch")
     results = run.bench(library, replace(resolved, edges=not no_edges), display.track, compiled)
     figures = summary.summary(results["problems"])
     try:
