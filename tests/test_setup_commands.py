@@ -32,7 +32,8 @@ def test_init_starts_a_library_and_replaces_nothing(tmp_path):
 def test_init_in_a_file_is_bad_input(tmp_path):
     (tmp_path / "file").touch()
     result = run("init", tmp_path / "file")
-    assert (result.returncode, result.stderr) == (2, f"cannot write to {tmp_path / 'file'}: Not a directory\n")
+    assert result.returncode == 2
+    assert result.stderr.startswith(f"cannot write to {tmp_path / 'file'}: Not a directory\n  hint: ")
 
 
 def test_doctor_names_what_is_missing_and_how_to_get_it(tmp_path):
