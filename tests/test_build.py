@@ -178,12 +178,15 @@ def test_results_that_cannot_be_written_stop_a_build_before_it_starts(built):
     [
         ("generate specs --jobs 1 --out specs/a.kgen", "a file stands where"),
         ("init specs/a.kgen", "a file stands where"),
+        ("list specs --json loop", "name another file"),
+        ("list loop --json results.json", "give a folder of specs"),
         ("report absent.json", "check the path"),
         ("import specs --out imported", "name a file"),
         ("import specs/a.kgen --out imported", "give it to kgen build"),
     ],
 )
 def test_a_wrong_path_gets_a_hint(built, command, hint):
+    Path("loop").symlink_to("loop")
     outcome = kgen(*command.split())
     assert (outcome.status, f"hint: {hint}" in outcome.output) == (2, True), outcome.output
 

@@ -21,7 +21,9 @@ def imported(name: str, array: Any) -> Any:
 
         return cupy.from_dlpack(array)
     except (BufferError, ImportError, RuntimeError, TypeError, ValueError) as error:
-        raise Error(f"{name} cannot be taken through DLPack: {error}") from None
+        raise Error(
+            f"{name} cannot be taken through DLPack: {error}", hint="convert it to a NumPy, CuPy or PyTorch array"
+        ) from None
 
 
 def exported(result: Any, like: Any) -> Any:

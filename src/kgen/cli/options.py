@@ -27,7 +27,9 @@ def check_output(path: Path | None) -> Path | None:
         raise Error(f"{path} is named like a spec, and would be overwritten", hint="name another file")
     if path.is_dir():
         raise Error(f"cannot write {path}: it is a folder", hint="name a file in it")
-    nearest = next(parent for parent in path.resolve().parents if parent.exists())
+    if (real := Path(os.path.realpath(path))).is_symlink():
+        raise Error(f"cannot write {path}: its links form a loop", hint="name another file")
+    nearest = next(parent for parent in real.parents if parent.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise Error(f"cannot write {path}: {nearest} is no folder that you may write to", hint="name another place")
     return path
@@ -36,7 +38,7 @@ def check_output(path: Path | None) -> Path | None:
 def check_input(context: Context, path: Path) -> Path:
     """Options are read before arguments, so the outputs are known here."""
     for output in filter(None, map(context.params.get, ("json_file", "junit_file"))):
-        if Path(output).resolve() == path.resolve():
+        if os.path.realpath(output) == os.path.realpath(path):
             raise Error(f"{path} is an input, and would be overwritten", hint="name another file for the results")
     return path
 

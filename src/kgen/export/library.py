@@ -67,7 +67,7 @@ def _check(library: Library, settings: Export, signatures: Sequence[Signature]) 
     for item in library.skipped:
         raise Unsupported(f"{item.name}: {item.reason}", item.at, "leave it out with --only")
     if not signatures:
-        raise Error("there is no kernel to export")
+        raise Error("there is no kernel to export", hint="`kgen list` says why each problem is unsupported")
     functions = [signature.function + suffix for signature in signatures for suffix in ("", "_workspace_size")]
     own = [f"{settings.name}_{word}" for word in ("status", "status_text")]
     for function, count in Counter([*functions, *own]).items():

@@ -47,12 +47,17 @@ def _check_together(parts: dict[Path, Results]) -> None:
     for path, part in others:
         for key in ("target", "device"):
             if part[key] != first[key]:
-                raise Error(f"{path} is for the {key} {part[key]}, and {first_path} for {first[key]}")
+                raise Error(
+                    f"{path} is for the {key} {part[key]}, and {first_path} for {first[key]}", hint="report them apart"
+                )
         if part["specs"] != first["specs"]:
             hint = "build every shard from one commit, with the same paths and options"
             raise Error(f"{path} is from other specs than {first_path}, or from another version of kgen", hint=hint)
         if shards[path]["count"] != count:
-            raise Error(f"{path} is one of {shards[path]['count']} shards, and {first_path} one of {count}")
+            raise Error(
+                f"{path} is one of {shards[path]['count']} shards, and {first_path} one of {count}",
+                hint="give the shards of one build",
+            )
     seen: dict[int, Path] = {}
     for path, shard in shards.items():
         if (earlier := seen.setdefault(shard["index"], path)) != path:

@@ -50,7 +50,11 @@ def _lines(text: str, file: str) -> Iterator[Row]:
         if not line or (in_table and _CONTINUATION.match(line)):
             continue
         if len(line) > MAX_ROW_LENGTH:
-            raise Error(f"this line is longer than {MAX_ROW_LENGTH:,} characters", Location(file, index + 1))
+            raise Error(
+                f"this line is longer than {MAX_ROW_LENGTH:,} characters",
+                Location(file, index + 1),
+                "put each row on a line of its own",
+            )
         if part := _PART_OF_A_ROW.search(line) or (in_table and _ROW_START.match(line)):
             # A cell's <br> may have become a line break.
             rest = itertools.takewhile(_CONTINUATION.match, lines[index + 1 : index + 3])
@@ -71,7 +75,9 @@ def _objects(text: str, file: str) -> Iterator[Row]:
             cells = [item["name"], *item["input_shapes"], *arguments, *item["output_shapes"]]
             yield Row(" | ".join(cells), None, Location(file, next(starts, 1)))
     except json.JSONDecodeError as error:
-        raise Error(f"this is not JSON: {error.msg}", Location(file, error.lineno, error.colno)) from None
+        raise Error(
+            f"this is not JSON: {error.msg}", Location(file, error.lineno, error.colno), "check that the file is whole"
+        ) from None
     except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
         hint = "each op has a name, input_shapes, attributes and output_shapes"
         raise Error("this is not a list of TTNN ops", Location(file), hint) from None
