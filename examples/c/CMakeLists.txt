@@ -1,5 +1,5 @@
-# kgen export specs/examples --out /tmp/kernels
-# cmake -S examples/c -B /tmp/build -DKERNELS=/tmp/kernels && cmake --build /tmp/build && /tmp/build/example
+# kgen export specs/examples --out kernels
+# cmake -S examples/c -B build -DKERNELS=$PWD/kernels && cmake --build build && build/example
 cmake_minimum_required(VERSION 3.20)
 project(example LANGUAGES C)
 if(NOT CMAKE_BUILD_TYPE)
