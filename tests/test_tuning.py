@@ -131,3 +131,14 @@ def test_explain_gives_the_reason_for_a_refusal(tmp_path):
     result = CliRunner().invoke(application(), ["explain", str(tmp_path), "--only", "decided", "--target", "sm_80"])
     assert result.exit_code == 1
     assert "sm_80 has no wgmma" in result.output
+
+
+def test_explain_shows_a_loser_whose_text_starts_the_winners(tmp_path):
+    (tmp_path / "a.kgen").write_text(SPEC.replace("k=72", "k=65536"))
+    problem = load_paths([tmp_path]).problems[0]
+    found = survey(problem.program, problem.sizes, H100, {})
+    texts = [found.schedule(*pair) for pair in found.candidates]
+    winner, loser = next((a, b) for a in texts for b in texts if a != b and a.startswith(b))
+    write_table(search.Search(H100, "a card", nearest_table(tmp_path, H100), 3, 60, 1, 60), problem, winner)
+    arguments = ["explain", str(tmp_path), "--only", problem.name, "--target", "sm_90a", "--alternatives", "9999"]
+    assert f"us: {loser}\n" in CliRunner().invoke(application(), arguments).output

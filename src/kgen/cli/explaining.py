@@ -72,8 +72,8 @@ def _launches(choice: Choice, found: Survey) -> Iterator[str]:
 
 def _losers(choice: Choice, found: Survey, count: int) -> list[str]:
     """The best of each engine first, since the runners-up are mostly near copies of the winner."""
-    texts = [(engine, x.estimate_us, format_knobs({"engine": engine, **x.knobs})) for engine, x in found.candidates]
-    others = [row for row in texts if row[2] not in choice.schedule]
+    texts = [(engine, x.estimate_us, found.schedule(engine, x)) for engine, x in found.candidates]
+    others = [row for row in texts if row[2] != choice.schedule]
     leaders = {engine: (engine, estimate, text) for engine, estimate, text in reversed(others)}
     shown = sorted(list(dict.fromkeys([*leaders.values(), *others]))[:count], key=lambda row: row[1])
     rest = [f"and {len(others) - len(shown)} more"] if len(others) > len(shown) else []

@@ -22,12 +22,15 @@ class Survey:
     candidates: list[tuple[str, Candidate]]  # by engine, the fastest first
     rejections: list[tuple[str, Rejection]]
 
-    def lower(self, engine: str, candidate: Candidate) -> Choice:
+    def schedule(self, engine: str, candidate: Candidate) -> str:
+        """As a `schedule` line would say it."""
         common = {name: value for name, value in self.request.pins.items() if name in COMMON_KNOBS}
-        draft = Draft(self.request.target, self.request.values, wide="offsets" in common)
+        return format_knobs({"engine": engine, **candidate.knobs, **common})
+
+    def lower(self, engine: str, candidate: Candidate) -> Choice:
+        draft = Draft(self.request.target, self.request.values, wide="offsets" in self.request.pins)
         candidate.lower(draft)
-        schedule = format_knobs({"engine": engine, **candidate.knobs, **common})
-        return Choice(*draft.finish(engine), schedule, candidate.estimate_us)
+        return Choice(*draft.finish(engine), self.schedule(engine, candidate), candidate.estimate_us)
 
     def best(self) -> Choice:
         if self.candidates:
