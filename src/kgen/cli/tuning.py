@@ -9,7 +9,8 @@ from typing import Any
 
 import typer
 
-from kgen.errors import Error, Failure, Unsupported
+from kgen.build.tasks import raise_if_fatal
+from kgen.errors import Error
 from kgen.files import write_atomically
 from kgen.tune.search import Search
 from kgen.tune.shortlist import Subject
@@ -23,8 +24,7 @@ def show(outcomes: Iterable[tuple[Subject, Verdict | Error]], total: int, search
     records, gains, troubled = [], [], False
     try:
         for subject, verdict in outcomes:
-            if isinstance(verdict, Error) and not isinstance(verdict, Failure | Unsupported):
-                raise verdict
+            raise_if_fatal(verdict)
             records.append(_record(subject, verdict))
             print(f"[{len(records)}/{total}] {subject.name}: {_describe(verdict)}", flush=True)
             if isinstance(verdict, Verdict) and verdict.winner:

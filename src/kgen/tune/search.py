@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kgen.build.tasks import open_device
 from kgen.build.workers import run_tasks
 from kgen.engines.pins import pinned
 from kgen.engines.select import signature, survey
@@ -86,15 +87,12 @@ def _shortlists(subjects: Sequence[Subject], search: Search, deadline: float) ->
         yield shortlisted
 
 
-@functools.cache
-def _gpu() -> Gpu:
-    return Gpu()
-
-
 def _try_out(shortlisted: Shortlisted) -> Verdict:
     subject, choices = shortlisted
     if isinstance(choices, Failure) or not choices:
         raise Unsupported(f"no schedule could be compiled{f': {choices}' if choices else ''}")
     if isinstance(choices, Error):
         raise choices
-    return try_out(_gpu(), subject, choices)
+    gpu = open_device("gpu")
+    assert isinstance(gpu, Gpu)
+    return try_out(gpu, subject, choices)

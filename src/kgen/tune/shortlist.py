@@ -3,10 +3,10 @@
 import contextlib
 from dataclasses import dataclass
 
+from kgen.build.tasks import program_of
 from kgen.engines.schedule import Candidate
 from kgen.engines.select import survey
 from kgen.errors import Failure, Unsupported
-from kgen.lang.checker import check_family
 from kgen.model import syntax
 from kgen.plan import Choice
 from kgen.runtime.device import Scalars
@@ -53,7 +53,7 @@ def _likeness(one: tuple[str, Candidate], other: tuple[str, Candidate]) -> float
 
 def compiled_shortlist(target: Target, count: int, subject: Subject) -> list[Choice]:
     """The cost model's own choice comes first. One that does not compile, or that spills, is left out."""
-    (program,) = check_family(subject.kernel)
+    program = program_of(subject.kernel)
     found, choices = survey(program, subject.sizes, target, {}), []
     for engine, candidate in shortlist(found.candidates, count):
         with contextlib.suppress(Failure, Unsupported):

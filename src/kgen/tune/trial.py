@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kgen.build.tasks import program_of
 from kgen.check.timing import operand_sets, race
 from kgen.check.validate import validate
 from kgen.errors import Failure, Unsupported
-from kgen.lang.checker import check_family
 from kgen.model.program import Program
 from kgen.plan import Choice, plan_values
 from kgen.runtime.gpu import Gpu
@@ -31,7 +31,7 @@ class Verdict:
 
 
 def try_out(gpu: Gpu, subject: Subject, choices: Sequence[Choice]) -> Verdict:
-    (program,) = check_family(subject.kernel)
+    program = program_of(subject.kernel)
     try:
         first = dict(zip(choices, _time(gpu, program, subject, choices, replays=2), strict=True))
         reasons: dict[Choice, str] = {}
