@@ -1,4 +1,4 @@
-"""Calling kernels from Python. The same tests run on NumPy's arrays and, with a GPU, on CuPy's and PyTorch's."""
+"""Calling kernels from Python. The same tests run on NumPy's and PyTorch's arrays and, with a GPU, on CuPy's."""
 
 import copy
 import re
@@ -55,11 +55,14 @@ KERNELS = kgen.loads(SPEC)
 linear = KERNELS["linear"]
 
 
-@pytest.fixture(params=["numpy", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch"))])
+@pytest.fixture(
+    params=["numpy", "torch-cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("cupy", "torch-cuda"))]
+)
 def library(request):
-    module = pytest.importorskip(request.param)
-    if request.param == "torch":
-        return SimpleNamespace(put=lambda x: module.tensor(x).cuda(), get=lambda x: x.cpu().numpy())
+    name, _, place = request.param.partition("-")
+    module = pytest.importorskip(name)
+    if name == "torch":
+        return SimpleNamespace(put=lambda x: module.tensor(x, device=place), get=lambda x: x.cpu().numpy())
     return SimpleNamespace(put=module.array, get=getattr(module, "asnumpy", np.asarray))
 
 

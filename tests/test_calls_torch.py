@@ -5,15 +5,21 @@ import pytest
 from test_calls import KERNELS, linear, operands, whole
 
 import kgen
+from kgen.tables.dtypes import DTYPES
 
 torch = pytest.importorskip("torch")
 gpu = pytest.mark.gpu
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=gpu)])
+def place(request):
+    return request.param
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x, "x is on the device cpu"),
+        (lambda x: x.to("meta"), "x is not a plain strided tensor"),
         (lambda x: x.requires_grad_(), "x needs a gradient"),
         (lambda x: x.to_sparse(), "x is not a plain strided tensor"),
     ],
@@ -22,6 +28,31 @@ def test_tensors_that_cannot_be_used(change, message):
     x, w, bias = map(torch.tensor, operands())
     with pytest.raises(kgen.Error, match=message):
         linear(change(x), w, bias)
+
+
+@gpu
+@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda:0"), ("cuda:0", "cpu")])
+def test_tensors_on_two_devices_are_refused(first, second):
+    x, w, bias = (torch.tensor(array, device=first) for array in operands())
+    linear(x, w, bias)
+    with pytest.raises(kgen.Error, match=f"w is on {second}, and this call runs on {first}"):
+        linear(x, w.to(second), bias)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f8e4m3", "bool"])
+def test_types_that_numpy_lacks_or_holds_otherwise(place, dtype):
+    kernel = kgen.loads(f"kernel copy {{ x: {dtype}[n]; out y: {dtype}[n] = x }}")["copy"]
+    x = torch.arange(5, device=place).to(getattr(torch, DTYPES[dtype].numpy))
+    y = kernel(x)
+    assert (y.dtype, y.device, y.float().tolist()) == (x.dtype, x.device, x.float().tolist())
+
+
+def test_autograd_learns_of_a_write_in_place(place):
+    a, b, c = (torch.tensor(whole(*shape), device=place) for shape in ((5, 6), (6, 4), (5, 4)))
+    loss = (torch.ones_like(c, requires_grad=True) * c).sum()
+    KERNELS["accumulate"](a, b, c=c)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_the_op_is_traced_whole_with_symbolic_sizes():
@@ -45,23 +76,22 @@ def test_the_ops_schema_follows_the_kernel():
         linear.torch_op("no_namespace")
 
 
-@gpu
-def test_the_op_runs_under_torch_compile():
+def test_the_op_runs_under_torch_compile(place):
     op, add_to = linear.torch_op("kgen_tests::linear"), KERNELS["accumulate"].torch_op("kgen_tests::add_to")
-    x, w, bias = (torch.tensor(array).cuda() for array in operands())
+    x, w, bias = (torch.tensor(array, device=place) for array in operands())
 
     def model(x):
-        y, total = op(x + 1, w, bias, alpha=2.0).float(), torch.ones(24, 32, device="cuda")
+        y, total = op(x + 1, w, bias, alpha=2.0).float(), torch.ones(24, 32, device=place)
         add_to(y, w.float(), total)
         return total
 
     expected = (2 * (x + 1) @ w.T + bias).double() @ w.double() + 1
-    assert torch.equal(torch.compile(model, fullgraph=True)(x).double(), expected)
+    backend = "aot_eager" if place == "cpu" else "inductor"  # Inductor's C++ would take half a minute to build
+    assert torch.equal(torch.compile(model, fullgraph=True, backend=backend)(x).double(), expected)
 
 
-@gpu
-def test_a_parameter_is_taken_only_while_gradients_are_off():
-    x, w, bias = (torch.tensor(array).cuda() for array in operands())
+def test_a_parameter_is_taken_only_while_gradients_are_off(place):
+    x, w, bias = (torch.tensor(array, device=place) for array in operands())
     parameter = torch.nn.Parameter(w)
     with torch.no_grad():
         assert torch.equal(linear(x, parameter, bias), x @ w.T + bias)

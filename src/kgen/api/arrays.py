@@ -77,14 +77,8 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
 
 
-class _NumPy:
-    name, type = "NumPy array", np.ndarray
-
-    def glance(self, array: Any) -> tuple[Hashable, int]:
-        return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
-
-    def view(self, name: str, array: Any) -> View:
-        return View(array.shape, array.strides, str(array.dtype), array.flags.writeable)
+class _OnEmulator:
+    """What the kinds of array in host memory have in common."""
 
     def device(self) -> int:
         return 0
@@ -95,20 +89,30 @@ class _NumPy:
     def stream(self, device: int) -> int:
         return 0
 
+    def workspace(self, size: int) -> Allocator:
+        def allocate() -> tuple[Any, int]:
+            memory = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
+            start = -memory.ctypes.data % WORKSPACE_ALIGNMENT
+            return memory[start : start + size], memory.ctypes.data + start
+
+        return allocate
+
+
+class _NumPy(_OnEmulator):
+    name, type = "NumPy array", np.ndarray
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
+
+    def view(self, name: str, array: Any) -> View:
+        return View(array.shape, array.strides, str(array.dtype), array.flags.writeable)
+
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
         allocate_bytes = self.workspace(_span(shape, strides) * dtype.bytes)
 
         def allocate() -> tuple[Any, int]:
             memory, address = allocate_bytes()
             return np.ndarray(shape, numpy_dtype(dtype), memory, 0, [x * dtype.bytes for x in strides]), address
-
-        return allocate
-
-    def workspace(self, size: int) -> Allocator:
-        def allocate() -> tuple[Any, int]:
-            memory = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
-            start = -memory.ctypes.data % WORKSPACE_ALIGNMENT
-            return memory[start : start + size], memory.ctypes.data + start
 
         return allocate
 
@@ -127,11 +131,6 @@ def _gpu_runner(device: int) -> Runner:
     return gpu
 
 
-def _check_device(name: str, found: int, current: int) -> None:
-    if found != current:
-        raise Error(f"{name} is on GPU {found}, and the current one is {current}", hint="move it, or switch to its GPU")
-
-
 class _CuPy:
     name = "CuPy array"
 
@@ -144,8 +143,9 @@ class _CuPy:
         return (array.shape, array.strides, array.dtype, data.device_id), data.ptr
 
     def view(self, name: str, array: Any) -> View:
-        if array.size:
-            _check_device(name, array.data.device_id, self.device())
+        if array.size and (found := array.data.device_id) != self.device():
+            cause = f"{name} is on GPU {found}, and the current one is {self.device()}"
+            raise Error(cause, hint="move it, or switch to its GPU")
         return View(array.shape, array.strides, str(array.dtype))
 
     def device(self) -> int:
@@ -185,6 +185,8 @@ class _CuPy:
 
 
 class _Torch:
+    """What PyTorch's tensors have in common, on a GPU or on the CPU."""
+
     name = "PyTorch tensor"
 
     def __init__(self, torch: Any) -> None:
@@ -193,7 +195,7 @@ class _Torch:
     def glance(self, array: Any) -> tuple[Hashable, int]:
         needs_gradient = array.requires_grad and self._records_gradients()
         try:
-            key = (array.shape, array.stride(), array.dtype, array.get_device(), needs_gradient, array.is_neg())
+            key = (array.shape, array.stride(), array.dtype, array.device, needs_gradient, array.is_neg())
             return key, array.data_ptr()
         except RuntimeError:  # it has no strides or no memory, and `view` will say so
             return None, 0
@@ -201,17 +203,39 @@ class _Torch:
     def view(self, name: str, array: Any) -> View:
         if array.requires_grad and self._records_gradients():
             raise Error(f"{name} needs a gradient, and kernels have none", hint=f"pass {name}.detach(), or use no_grad")
-        if self.glance(array)[0] is None or array.is_neg():
+        has_no_memory = array.numel() and not self.glance(array)[1]  # as with a meta tensor, or a fake one
+        if self.glance(array)[0] is None or array.is_neg() or has_no_memory:
             raise Error(
                 f"{name} is not a plain strided tensor", hint="under torch.compile, call the kernel's torch_op()"
             )
-        if not array.is_cuda:
-            hint = f"pass {name}.cuda(), or {name}.numpy() to run on the emulator"
-            raise Error(f"{name} is on the device {array.device}, and must be on the GPU", hint=hint)
-        _check_device(name, array.get_device(), self.device())
+        if str(array.device) != (place := self._place()):
+            hint = f'pass {name}.to("{place}"): operands are all on the current GPU, or all on the CPU for the emulator'
+            raise Error(f"{name} is on {array.device}, and this call runs on {place}", hint=hint)
         strides = tuple(stride * array.itemsize for stride in array.stride())
         return View(tuple(array.shape), strides, str(array.dtype).removeprefix("torch."))
 
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
+        new = self._torch.empty(0, dtype=getattr(self._torch, dtype.numpy), device=self._place()).new_empty_strided
+
+        def allocate() -> tuple[Any, int]:
+            tensor = new(shape, strides)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def written(self, array: Any) -> None:
+        """Autograd must learn of it, in case it saved the earlier value."""
+        self._torch.autograd.graph.increment_version(array)
+
+    def _place(self) -> str:
+        return "cpu"
+
+
+class _CpuTorch(_Torch, _OnEmulator):
+    pass
+
+
+class _GpuTorch(_Torch):
     def device(self) -> int:
         device: int = self._torch._C._cuda_getDevice()
         return device
@@ -224,33 +248,30 @@ class _Torch:
         stream: int = self._torch._C._cuda_getCurrentRawStream(device)
         return stream
 
-    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
-        like = self._torch.empty(0, dtype=getattr(self._torch, dtype.numpy), device=f"cuda:{self.device()}")
-        new = like.new_empty_strided
-
-        def allocate() -> tuple[Any, int]:
-            tensor = new(shape, strides)
-            return tensor, tensor.data_ptr()
-
-        return allocate
-
     def workspace(self, size: int) -> Allocator:
         return self.allocator((size,), (1,), U8)
 
-    def written(self, array: Any) -> None:
-        """Autograd must learn of it, in case it saved the earlier value."""
-        self._torch.autograd.graph.increment_version(array)
+    def _place(self) -> str:
+        return f"cuda:{self.device()}"
 
 
-def _kind_of(array_type: type) -> Kind | None:
-    """A library that has not been imported cannot have made the array, so none is imported here."""
-    if issubclass(array_type, np.ndarray):
-        return _NumPy()
+def kind_of(array: Any) -> Kind | None:
+    array_type: type = type(array)
+    on_cpu, on_gpu = _kinds(array_type)
+    return on_gpu if on_gpu is on_cpu or array.is_cuda else on_cpu
+
+
+@functools.cache
+def _kinds(array_type: type) -> tuple[Kind | None, Kind | None]:
+    """For its arrays on the CPU and on a GPU. Only PyTorch has one type for both.
+
+    A library that has not been imported cannot have made the array, so none is imported here.
+    """
+    kind: Kind | None = None
     if (torch := sys.modules.get("torch")) and issubclass(array_type, torch.Tensor):
-        return _Torch(torch)
-    if (cupy := sys.modules.get("cupy")) and issubclass(array_type, cupy.ndarray):
-        return _CuPy(cupy)
-    return None
-
-
-kind_of: Callable[[type], Kind | None] = functools.cache(_kind_of)
+        return _CpuTorch(torch), _GpuTorch(torch)
+    if issubclass(array_type, np.ndarray):
+        kind = _NumPy()
+    elif (cupy := sys.modules.get("cupy")) and issubclass(array_type, cupy.ndarray):
+        kind = _CuPy(cupy)
+    return kind, kind

@@ -56,7 +56,7 @@ class Kernel:
             given = dict(zip(self._positional, inputs, strict=False), **given)
             if len(given) != count:
                 raise Error(f"{self.name} takes each of {', '.join(self._positional)} once", hint="name its outputs")
-        kind = kind_of(type(given.get(self._first))) or self._kind(given)
+        kind = kind_of(given.get(self._first)) or self._kind(given)
         if kind is None:
             return self._through_dlpack(given)
         key: list[Any] = [kind]
@@ -108,7 +108,7 @@ class Kernel:
         first = next((name for name in self._program.tensors if name in given), None)
         if first is None:
             raise Error(f"{self.name} needs {self._first}", hint=f"pass {self._first}=...")
-        return kind_of(type(given[first]))
+        return kind_of(given[first])
 
     def _through_dlpack(self, given: Mapping[str, Any]) -> Any:
         arrays = {name: dlpack.imported(name, given[name]) for name in self._program.tensors if name in given}
