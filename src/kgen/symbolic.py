@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import overload
 
 Values = Mapping[str, int]
 
@@ -141,9 +142,22 @@ def maximum(*args: Int | int) -> Int:
     return functools.reduce(lambda a, b: _apply("max", a, b), map(lift, args))
 
 
-def ceil_div(a: Int | int, b: Int | int) -> Int:
-    return (lift(a) + b - 1) // b
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Int, b: Int | int) -> Int: ...
+@overload
+def ceil_div(a: int, b: Int) -> Int: ...
+def ceil_div(a: Int | int, b: Int | int) -> Int | int:
+    """For a positive `b`. Plain integers give a plain integer."""
+    if isinstance(a, Int) or isinstance(b, Int):
+        return (lift(a) + b - 1) // b
+    return (a + b - 1) // b
 
 
-def round_up(a: Int | int, multiple: int) -> Int:
+@overload
+def round_up(a: int, multiple: int) -> int: ...
+@overload
+def round_up(a: Int, multiple: int) -> Int: ...
+def round_up(a: Int | int, multiple: int) -> Int | int:
     return ceil_div(a, multiple) * multiple
