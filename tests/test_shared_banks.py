@@ -7,7 +7,7 @@ import pytest
 
 from kgen.engines.contraction.facts import facts_of
 from kgen.engines.contraction.multipliers import matrix_multipliers
-from kgen.engines.contraction.stages import stage_of
+from kgen.engines.contraction.operand_tiles import operand_tile
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import matmul_form
 from kgen.plan import plan_values
@@ -57,7 +57,7 @@ def test_no_bank_is_asked_twice(name, engine, dtype, layout):
     op, size, memory = multiplier.instruction, form.a.dtype.bytes, facts_of(form, request).a
     for (rows, warp_rows), depth in itertools.product(((128, 64), (64, 32), (16, 16), (256, 128)), (64, 128, 256)):
         block_k = depth // size
-        stage = stage_of(target, multiplier, form.a, memory, (rows, block_k), (warp_rows, block_k), THREADS)
+        stage = operand_tile(target, multiplier, form.a, memory, (rows, block_k), (warp_rows, block_k), THREADS)
         place, repeats = stage.placement, multiplier.repeats(block_k)
 
         per_line = (block_k if stage.k_major else rows) // stage.width

@@ -1,8 +1,8 @@
 """An instance and its plan while they are being lowered."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from kgen.emit.params import Params
 from kgen.emit.templates import render
@@ -26,6 +26,14 @@ from kgen.tables.targets import Target
 
 # The most that an `int` may count to on the device; the rest of its range is left for the overhang of a last tile.
 INDEX_LIMIT = (1 << 31) - (1 << 20)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelCode:
+    """All that a kernel's template is told, besides `name`, `launch` and `target`. Each template has a subclass."""
+
+    template: ClassVar[str]  # it extends `kernel.j2`
+    resident_blocks: int = 1  # that an SM must have the registers for
 
 
 class Draft:
@@ -96,23 +104,22 @@ class Draft:
     def launch(
         self,
         name: str,
-        template: str,
+        code: KernelCode,
         params: Params,
         *,
         blocks: Int,
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
-        **context: Any,
     ) -> None:
-        """Add a kernel, rendered from a template that extends `kernel.j2`, to run after those before it."""
+        """Add a kernel to run after those before it. `params` holds all that making the code has asked for."""
         self.require([blocks.at_most(min(INDEX_LIMIT, self.target.most_blocks(threads)))])
         if any(launch.entry == f"kgen_{name}" for launch in self._launches):
             name = f"{name}_{len(self._launches)}"
         fields = tuple(map(self._placed, params.fields))
         launch = Launch(f"kgen_{name}", fields, self._spelled(blocks), threads, shared_bytes, cluster)
         self._launches.append(launch)
-        self._texts.append(render(template, name=name, launch=launch, target=self.target, **context))
+        self._texts.append(render(code.template, name=name, launch=launch, target=self.target, **vars(code)))
 
     def finish(self, engine: str) -> tuple[Instance, Plan]:
         wrappers = tuple((name, instruction) for instruction, name in self._instructions.items())

@@ -8,29 +8,32 @@ from dataclasses import dataclass
 
 from kgen.emit.expression import convert
 from kgen.engines import cost
-from kgen.engines.contraction.epilogue import finisher
+from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, Layout, begin, facts_of
-from kgen.engines.contraction.grid import grid_of, power_of_two
-from kgen.engines.contraction.operands import readers
+from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
+from kgen.engines.contraction.operands import Reader, readers
 from kgen.engines.contraction.split import (
+    SharedSums,
     Split,
     combine,
     combine_terms,
     destination,
+    shared_sums,
     splits,
-    staging_pitch,
     store_width,
+    sums_pitch,
 )
-from kgen.engines.draft import Draft
+from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
+from kgen.symbolic import ceil_div
 
 Triple = tuple[int, int, int]  # along m, n and k
 _MAX_VALUES = 176  # operands and sums that a thread holds at once
 
 
 @dataclass(frozen=True)
-class _Geometry:
+class _Blocking:
     """What follows from a tile and its threads."""
 
     tile: Triple
@@ -55,14 +58,14 @@ class _Geometry:
         return m * n + (m + n) * k
 
 
-def _geometry(facts: Facts, tile: Triple, threads: Triple) -> _Geometry:
+def _blocking(facts: Facts, tile: Triple, threads: Triple) -> _Blocking:
     m, n, k = (side // count for side, count in zip(tile, threads, strict=True))
     widths = (min(facts.a.width, k if facts.a.k_major else m), min(facts.b.width, k if facts.b.k_major else n))
     run = max(width if layout.k_major else 1 for width, layout in zip(widths, (facts.a, facts.b), strict=True))
     order = _lane_order(facts)
     along_m, along_n, along_k = (math.prod(threads[axis] for axis in order[: order.index(i)]) for i in range(3))
     lanes_k = min(threads[2], max(1, facts.target.lanes // along_k))
-    return _Geometry(tile, threads, (m, n, k), widths, run, (along_m, along_n, along_k), lanes_k)
+    return _Blocking(tile, threads, (m, n, k), widths, run, (along_m, along_n, along_k), lanes_k)
 
 
 def _lane_order(facts: Facts) -> Triple:
@@ -119,10 +122,10 @@ def _refusal(facts: Facts, tile: Triple, threads: Triple) -> str | None:
     return None
 
 
-def _shared_bytes(form: Contraction, geometry: _Geometry, split: Split) -> int:
-    if geometry.slices == split.cluster == 1:
+def _shared_bytes(form: Contraction, blocking: _Blocking, split: Split) -> int:
+    if blocking.slices == split.cluster == 1:
         return 0
-    return geometry.slices * geometry.tile[0] * staging_pitch(geometry.tile[1]) * form.accumulator.bytes
+    return blocking.slices * blocking.tile[0] * sums_pitch(blocking.tile[1]) * form.accumulator.bytes
 
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
@@ -140,54 +143,54 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
         if reason := _refusal(facts, tile, threads):
             yield Rejection(shape, reason)
             continue
-        geometry = _geometry(facts, tile, threads)
-        registers = 24 + geometry.values * form.accumulator.bytes // 4
-        if geometry.values * form.accumulator.bytes // 4 > min(_MAX_VALUES, 65536 // geometry.count - 24):
+        blocking = _blocking(facts, tile, threads)
+        registers = 24 + blocking.values * form.accumulator.bytes // 4
+        if blocking.values * form.accumulator.bytes // 4 > min(_MAX_VALUES, 65536 // blocking.count - 24):
             yield Rejection(shape, "a thread's share of the tile does not fit its registers")
             continue
-        tiles, steps = facts.batch * -(-facts.m // tile[0]) * -(-facts.n // tile[1]), -(-facts.k // tile[2])
-        resident = cost.resident_blocks(facts.target, geometry.count, _shared_bytes(form, geometry, Split()), registers)
+        tiles, steps = facts.batch * ceil_div(facts.m, tile[0]) * ceil_div(facts.n, tile[1]), ceil_div(facts.k, tile[2])
+        resident = cost.resident_blocks(facts.target, blocking.count, _shared_bytes(form, blocking, Split()), registers)
         for split in splits(request, tiles, steps, min(resident, 4)):
             knobs: Knobs = {**shape, "split": split.total, "cluster": split.cluster}
-            too_large = _shared_bytes(form, geometry, split) > facts.target.shared_bytes
+            too_large = _shared_bytes(form, blocking, split) > facts.target.shared_bytes
             if reason := split.refusal(facts.target) or ("its sums do not fit in shared memory" if too_large else None):
                 yield Rejection(knobs, reason)
             else:
-                terms = _terms(facts, geometry, split, tiles, resident)
-                yield cost.candidate("direct", knobs, terms, functools.partial(_lower, form, facts, geometry, split))
+                terms = _terms(facts, blocking, split, tiles, resident)
+                yield cost.candidate("direct", knobs, terms, functools.partial(_lower, form, facts, blocking, split))
 
 
-def _lines_touched(layout: Layout, width: int, geometry: _Geometry, row_axis: int, lanes: int) -> float:
+def _lines_touched(layout: Layout, width: int, blocking: _Blocking, row_axis: int, lanes: int) -> float:
     """How many 128-byte lines one load of a warp falls in."""
-    rows, ks = (min(geometry.threads[axis], max(1, lanes // geometry.strides[axis])) for axis in (row_axis, 2))
-    along, across, step = (ks, rows, geometry.run) if layout.k_major else (rows, ks, geometry.each[row_axis])
+    rows, ks = (min(blocking.threads[axis], max(1, lanes // blocking.strides[axis])) for axis in (row_axis, 2))
+    along, across, step = (ks, rows, blocking.run) if layout.k_major else (rows, ks, blocking.each[row_axis])
     return across * max(1, along * step * layout.element_bytes / 128)
 
 
-def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident: int) -> dict[str, float]:
-    target, (m, n, k), (block_m, block_n, block_k) = facts.target, geometry.each, geometry.tile
-    steps, blocks = -(-facts.k // (block_k * split.total)), tiles * split.total
-    per_sm, waves = (-(-blocks // (split.usable_sms(target) * each)) for each in (1, resident))
-    warps = per_sm * geometry.count / target.lanes
-    loads = (m * k / geometry.widths[0], n * k / geometry.widths[1])
+def _terms(facts: Facts, blocking: _Blocking, split: Split, tiles: int, resident: int) -> dict[str, float]:
+    target, (m, n, k), (block_m, block_n, block_k) = facts.target, blocking.each, blocking.tile
+    steps, blocks = ceil_div(facts.k, block_k * split.total), tiles * split.total
+    per_sm, waves = (ceil_div(blocks, split.usable_sms(target) * each) for each in (1, resident))
+    warps = per_sm * blocking.count / target.lanes
+    loads = (m * k / blocking.widths[0], n * k / blocking.widths[1])
     lines = sum(
-        count * _lines_touched(layout, width, geometry, axis, target.lanes)
-        for axis, (count, layout, width) in enumerate(zip(loads, (facts.a, facts.b), geometry.widths, strict=True))
+        count * _lines_touched(layout, width, blocking, axis, target.lanes)
+        for axis, (count, layout, width) in enumerate(zip(loads, (facts.a, facts.b), blocking.widths, strict=True))
     )
     converts = (m * (facts.a.element_bytes < 4) + n * (facts.b.element_bytes < 4)) * k
     stores = m * n / min(n, facts.out_width)
-    shuffles = m * n * math.log2(geometry.lanes_k)
+    shuffles = m * n * math.log2(blocking.lanes_k)
     addressing = loads[0] * (5 + facts.a.address_ops) + loads[1] * (5 + facts.b.address_ops)
     instructions = (
         steps * (m * n * k + addressing + converts) + 2 * shuffles + 8 * stores + m * n * facts.epilogue_ops + 60
     )
     read = facts.tile_bytes(block_m, block_n) * tiles
     store_lines = stores * max(
-        1, target.lanes // geometry.lanes_k / geometry.threads[1], n * 32 / 128 / max(1, facts.out_width)
+        1, target.lanes // blocking.lanes_k / blocking.threads[1], n * 32 / 128 / max(1, facts.out_width)
     )
     return {
         "launch": 1.3,
-        "staged": 0.1 * (geometry.slices > 1) + geometry.slices / 200,
+        "staged": 0.1 * (blocking.slices > 1) + blocking.slices / 200,
         "cluster": 0.5 * (split.cluster > 1),
         "cluster_size": split.cluster / 20 * (split.cluster > 1),
         "first_thread": instructions / steps / cost.CYCLES_PER_US if steps else 0,
@@ -203,29 +206,42 @@ def _terms(facts: Facts, geometry: _Geometry, split: Split, tiles: int, resident
     }
 
 
-def _lower(form: Contraction, facts: Facts, geometry: _Geometry, split: Split, draft: Draft) -> None:
-    block_m, block_n, block_k = geometry.tile
-    begin(draft, form, "direct", geometry.tile, split.total + 1)
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "contraction/direct.j2"
+    grid: Grid
+    blocking: _Blocking
+    readers: list[Reader]
+    widened: list[str]  # an element `x` of each operand, as a sum
+    steps: str
+    finisher: Finisher
+    sums: SharedSums | None  # unless each thread finishes its own
+
+
+def _lower(form: Contraction, facts: Facts, blocking: _Blocking, split: Split, draft: Draft) -> None:
+    block_m, block_n, block_k = blocking.tile
+    begin(draft, form, "direct", blocking.tile, split.total + 1)
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
-    grid, shared_bytes = grid_of(params, form, block_m, block_n, split.parts), _shared_bytes(form, geometry, split)
-    width = min(store_width(form, facts, split.parts), block_n if shared_bytes else geometry.each[1])
-    draft.launch(
-        "direct",
-        "contraction/direct.j2",
-        params,
-        blocks=grid.tiles * split.cluster,
-        threads=geometry.count,
-        shared_bytes=shared_bytes,
-        cluster=split.cluster,
+    grid, shared_bytes = grid_of(params, form, block_m, block_n, split.parts), _shared_bytes(form, blocking, split)
+    width = min(store_width(form, facts, split.parts), block_n if shared_bytes else blocking.each[1])
+    code = _Code(
         grid=grid,
-        geometry=geometry,
-        slices=geometry.slices,
-        pitch=staging_pitch(block_n),
-        readers=readers(draft, params, form, (facts.a, facts.b), geometry.widths),
+        blocking=blocking,
+        readers=readers(draft, params, form, (facts.a, facts.b), blocking.widths),
         widened=[convert("x", operand.dtype, form.accumulator) for operand in (form.a, form.b)],
         steps=params.count("steps", split.steps(form, block_k)),
-        finisher=finisher(draft, params, sums, width),
+        finisher=(ending := finisher(draft, params, sums, width)),
+        sums=shared_sums(draft.target, ending, blocking.slices, sums_pitch(block_n)) if shared_bytes else None,
+    )
+    draft.launch(
+        "direct",
+        code,
+        params,
+        blocks=grid.tiles * split.cluster,
+        threads=blocking.count,
+        shared_bytes=shared_bytes,
+        cluster=split.cluster,
     )
     combine(draft, form, sums, split.parts)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
-from kgen.engines.contraction.epilogue import Destination, final_destination, finisher
+from kgen.engines.contraction.epilogue import Destination, Finisher, final_destination, finisher
 from kgen.engines.contraction.facts import Facts, facts_of
-from kgen.engines.contraction.grid import grid_of, power_of_two
-from kgen.engines.draft import Draft
+from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
+from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Epilogue
 from kgen.normal.loops import Loop, dense_access, extent_of, innermost
@@ -16,6 +16,7 @@ from kgen.tables.targets import MAX_CLUSTER, Target
 
 _COMBINE_THREADS = 256
 _PARTIAL_WIDTH = 4
+_MOST_LOADED_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Split:
         return ceil_div(extent_of(form.k), block_k * self.total)
 
 
+def without_empty_parts(parts: int, steps: int) -> int:
+    """The fewest parts that share the steps as evenly as so many do."""
+    return ceil_div(steps, ceil_div(steps, parts))
+
+
 def splits(request: Request, tiles: int, steps: int, resident: int) -> Iterator[Split]:
     """The splits worth costing for so many tiles of so many steps, when an SM holds `resident` blocks."""
     sms = request.target.sm_count
@@ -58,7 +64,7 @@ def splits(request: Request, tiles: int, steps: int, resident: int) -> Iterator[
     )
     for total in sorted({min(steps, sms * blocks // max(tiles, 1)) for blocks in (1, resident)}):
         if total > largest:
-            yield Split(-(-steps // -(-steps // total)))
+            yield Split(without_empty_parts(total, steps))
 
 
 def _runs_along_m(form: Contraction) -> bool:
@@ -89,9 +95,36 @@ def store_width(form: Contraction, facts: Facts, parts: int) -> int:
     return facts.out_width if parts == 1 else _PARTIAL_WIDTH if form.n and not _runs_along_m(form) else 1
 
 
-def staging_pitch(block_n: int) -> int:
+def sums_pitch(block_n: int) -> int:
     """Elements in a row of sums in shared memory; the padding spreads a fragment's rows over the banks."""
     return block_n + 8 if block_n >= 32 else block_n
+
+
+@dataclass(frozen=True)
+class SharedSums:
+    """What `contraction/shared_sums.j2` spells out."""
+
+    slices: int
+    rows: int | str  # of the tile, at a time
+    pitch: int
+    unrolled: bool
+
+
+def shared_sums(target: Target, finisher: Finisher, slices: int, pitch: int, rows: int | str = "BM") -> SharedSums:
+    # Unrolled, AMD's compiler loads every slice first.
+    crowded = target.dialect == "hip" and slices * finisher.width * finisher.accumulator.bytes > _MOST_LOADED_BYTES
+    return SharedSums(slices, rows, pitch, unrolled=not crowded)
+
+
+@dataclass(frozen=True)
+class _CombineCode(KernelCode):
+    template = "contraction/combine.j2"
+    grid: Grid
+    parts: str
+    extents: list[str]  # of m and n
+    address: str
+    finisher: Finisher
+    sums: SharedSums
 
 
 def combine(draft: Draft, form: Contraction, partials: Destination, parts: int) -> None:
@@ -105,25 +138,26 @@ def combine(draft: Draft, form: Contraction, partials: Destination, parts: int) 
     # Few outputs leave threads free to share the parts of each.
     spare = facts.target.sm_count * 4 * _COMBINE_THREADS * width // max(1, facts.batch * facts.m * facts.n)
     slices = max(1, min(32, power_of_two(spare + 1) // 2, power_of_two(parts) // 4))
-    columns = min(_COMBINE_THREADS // slices, power_of_two(-(-facts.n // width)))
+    columns = min(_COMBINE_THREADS // slices, power_of_two(ceil_div(facts.n, width)))
     block_m, block_n = _COMBINE_THREADS // slices // columns, columns * width
     final, (source,) = final_destination(form), partials.epilogue.stores
     params = draft.params([source, *final.accesses])
     grid = grid_of(params, form, block_m, block_n)
-    draft.launch(
-        "combine",
-        "contraction/combine.j2",
-        params,
-        blocks=grid.tiles,
-        threads=_COMBINE_THREADS,
-        shared_bytes=slices * block_m * staging_pitch(block_n) * form.accumulator.bytes,
+    code = _CombineCode(
         grid=grid,
-        slices=slices,
-        pitch=staging_pitch(block_n),
         parts=params.count("parts", lift(parts)),
         extents=[params.count(index, extent_of(group)) for index, group in (("m", form.m), ("n", form.n))],
         address=Indices(params, partials.groups).address("partials", source),
-        finisher=finisher(draft, params, final, width),
+        finisher=(ending := finisher(draft, params, final, width)),
+        sums=shared_sums(draft.target, ending, slices, sums_pitch(block_n)),
+    )
+    draft.launch(
+        "combine",
+        code,
+        params,
+        blocks=grid.tiles,
+        threads=_COMBINE_THREADS,
+        shared_bytes=slices * block_m * sums_pitch(block_n) * form.accumulator.bytes,
     )
 
 

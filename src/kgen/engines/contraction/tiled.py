@@ -11,26 +11,29 @@ from dataclasses import dataclass
 
 from kgen.emit.expression import convert
 from kgen.engines import cost
-from kgen.engines.contraction.epilogue import finisher
+from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
-from kgen.engines.contraction.grid import grid_of, power_of_two
+from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
 from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
-from kgen.engines.contraction.operands import readers
+from kgen.engines.contraction.operand_tiles import OperandTile, operand_tile, turned_tile
+from kgen.engines.contraction.operands import Reader, readers
 from kgen.engines.contraction.split import (
+    SharedSums,
     Split,
     combine,
     combine_terms,
     destination,
+    shared_sums,
     splits,
-    staging_pitch,
     store_width,
+    sums_pitch,
 )
-from kgen.engines.contraction.stages import Stage, stage_of, turned_stage
-from kgen.engines.draft import Draft
+from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.schedule import Candidate, Engine, Rejection, Request
 from kgen.normal.contraction import Contraction
+from kgen.symbolic import ceil_div
 from kgen.tables.dtypes import TF32
-from kgen.tables.matrix import INSTRUCTIONS
+from kgen.tables.matrix import INSTRUCTIONS, MatrixInstruction
 from kgen.tables.targets import Target
 
 Triple = tuple[int, int, int]  # along m, n and k
@@ -40,13 +43,13 @@ _FULL_SHARE = 64  # sums in a thread, from which FMA is bound by its own rate
 
 
 @dataclass(frozen=True)
-class _Geometry:
+class _Blocking:
     multiplier: Multiplier
     tile: Triple
     warps: Triple
     threads: int
-    a: Stage
-    b: Stage
+    a: OperandTile
+    b: OperandTile
     room: int  # the shared memory that a block may take and still leave enough for a second
 
     @property
@@ -57,10 +60,10 @@ class _Geometry:
     @property
     def is_lean(self) -> bool:
         """f32 FMA on tiles that lie along their rows, with nothing to compute on the way in."""
-        form, stages = self.multiplier.form, (self.a, self.b)
+        form, tiles = self.multiplier.form, (self.a, self.b)
         return (
             self.multiplier.instruction is None
-            and all(x.element_bytes == 4 and not x.lies_along_k and (x.copied or x.turned) for x in stages)
+            and all(x.element_bytes == 4 and not x.lies_along_k and (x.copied or x.turned) for x in tiles)
             and not any(access.guards for access in form.accesses)
         )
 
@@ -87,18 +90,18 @@ class _Geometry:
         )
 
     @functools.cached_property
-    def staging(self) -> tuple[int, int]:
+    def shared_sums(self) -> tuple[int, int]:
         """How many rows of sums are in shared memory at a time, and their pitch."""
         (m, n, _), warps_m = self.tile, self.warps[0]
         heights = [m // passes for passes in range(1, warps_m + 1) if warps_m % passes == 0]
-        options = list(itertools.product(heights, (staging_pitch(n), n)))
-        return next((option for option in options if self._staging_bytes(*option) <= self.room), options[-1])
+        options = list(itertools.product(heights, (sums_pitch(n), n)))
+        return next((option for option in options if self._shared_sums_bytes(*option) <= self.room), options[-1])
 
-    def _staging_bytes(self, rows: int, pitch: int) -> int:
+    def _shared_sums_bytes(self, rows: int, pitch: int) -> int:
         return self.warps[2] * rows * pitch * self.multiplier.form.accumulator.bytes
 
     def shared_bytes(self, stages: int) -> int:
-        return max(self._staging_bytes(*self.staging), stages * (self.a.bytes + self.b.bytes))
+        return max(self._shared_sums_bytes(*self.shared_sums), stages * (self.a.bytes + self.b.bytes))
 
 
 def _tiles(facts: Facts, multiplier: Multiplier) -> list[Triple]:
@@ -136,17 +139,17 @@ def _warp_grids(facts: Facts, multiplier: Multiplier, tile: Triple) -> list[Trip
         warps[axis], part[axis] = warps[axis] * 2, part[axis] // 2
 
 
-def _stage(facts: Facts, multiplier: Multiplier, tile: Triple, warps: Triple, side: int) -> Stage:
+def _operand_tile(facts: Facts, multiplier: Multiplier, tile: Triple, warps: Triple, side: int) -> OperandTile:
     operand, layout = ((multiplier.form.a, facts.a), (multiplier.form.b, facts.b))[side]
     target, shape = facts.target, (tile[side], tile[2])
     threads, sums = math.prod(warps) * target.lanes, tile[0] * tile[1] // (warps[0] * warps[1] * target.lanes)
     turns = multiplier.instruction is None and target.has("cp_async") and sums >= _FULL_SHARE
-    turned = turned_stage(operand, layout, shape, threads, copied=sums == _FULL_SHARE) if turns else None
+    turned = turned_tile(operand, layout, shape, threads, copied=sums == _FULL_SHARE) if turns else None
     warp_shape = (tile[side] // warps[side], tile[2] // warps[2])
-    return turned or stage_of(target, multiplier, operand, layout, shape, warp_shape, threads)
+    return turned or operand_tile(target, multiplier, operand, layout, shape, warp_shape, threads)
 
 
-def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Iterator[_Geometry | Rejection]:
+def _blockings(facts: Facts, multiplier: Multiplier, request: Request) -> Iterator[_Blocking | Rejection]:
     granule, target = multiplier.granule, facts.target
     for tile in request.options("tile", _tiles(facts, multiplier)):
         for warps in request.options("warps", _warp_grids(facts, multiplier, tile)):
@@ -159,25 +162,25 @@ def _geometries(facts: Facts, multiplier: Multiplier, request: Request) -> Itera
                     knobs, f"each warp takes a multiple of {unit} of the tile, and a block has at most 1024 threads"
                 )
                 continue
-            a, b = (_stage(facts, multiplier, tile, warps, side) for side in (0, 1))
-            geometry = _Geometry(multiplier, tile, warps, threads, a, b, target.shared_bytes // 2)
-            if geometry.registers > min(target.thread_registers - 40, target.sm_registers // threads):
+            a, b = (_operand_tile(facts, multiplier, tile, warps, side) for side in (0, 1))
+            blocking = _Blocking(multiplier, tile, warps, threads, a, b, target.shared_bytes // 2)
+            if blocking.registers > min(target.thread_registers - 40, target.sm_registers // threads):
                 yield Rejection(knobs, "a warp's share of the tile does not fit its registers")
             else:
-                yield geometry
+                yield blocking
 
 
-def _stage_counts(facts: Facts, geometry: _Geometry, steps: int, request: Request) -> list[int]:
+def _stage_counts(facts: Facts, blocking: _Blocking, steps: int, request: Request) -> list[int]:
     if steps <= 1:
         return [1]
     # Loads through registers are only ever one step ahead.
     wanted = (
-        min(steps + 1, 4 if geometry.tile[0] * geometry.tile[1] <= 64 * 64 else 3)
-        if geometry.a.copied or geometry.b.copied
+        min(steps + 1, 4 if blocking.tile[0] * blocking.tile[1] <= 64 * 64 else 3)
+        if blocking.a.copied or blocking.b.copied
         else 2
     )
     fewest = 1 if "tile" in request.pins else 2  # with one stage, loading and multiplying take turns
-    return [next((x for x in range(wanted, 1, -1) if geometry.shared_bytes(x) <= facts.target.shared_bytes), fewest)]
+    return [next((x for x in range(wanted, 1, -1) if blocking.shared_bytes(x) <= facts.target.shared_bytes), fewest)]
 
 
 def _has_exact_instruction(form: Contraction, target: Target) -> bool:
@@ -200,24 +203,24 @@ def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candi
         return
     facts = facts_of(form, request)
     for multiplier in multipliers:
-        for geometry in _geometries(facts, multiplier, request):
-            yield from [geometry] if isinstance(geometry, Rejection) else _candidates(engine, facts, geometry, request)
+        for blocking in _blockings(facts, multiplier, request):
+            yield from [blocking] if isinstance(blocking, Rejection) else _candidates(engine, facts, blocking, request)
 
 
-def _candidates(engine: str, facts: Facts, geometry: _Geometry, request: Request) -> Iterator[Candidate | Rejection]:
-    target, (block_m, block_n, block_k), registers = facts.target, geometry.tile, geometry.registers
-    tiles, steps = facts.batch * -(-facts.m // block_m) * -(-facts.n // block_n), -(-facts.k // block_k)
-    typical = cost.resident_blocks(target, geometry.threads, geometry.shared_bytes(3), registers)
+def _candidates(engine: str, facts: Facts, blocking: _Blocking, request: Request) -> Iterator[Candidate | Rejection]:
+    target, (block_m, block_n, block_k), registers = facts.target, blocking.tile, blocking.registers
+    tiles, steps = facts.batch * ceil_div(facts.m, block_m) * ceil_div(facts.n, block_n), ceil_div(facts.k, block_k)
+    typical = cost.resident_blocks(target, blocking.threads, blocking.shared_bytes(3), registers)
     for split in splits(request, tiles, steps, min(typical, 3)):
-        for stages in request.options("stages", _stage_counts(facts, geometry, -(-steps // split.total), request)):
+        for stages in request.options("stages", _stage_counts(facts, blocking, ceil_div(steps, split.total), request)):
             knobs = {
-                "tile": geometry.tile,
-                "warps": geometry.warps,
+                "tile": blocking.tile,
+                "warps": blocking.warps,
                 "stages": stages,
                 "split": split.total,
                 "cluster": split.cluster,
             }
-            shared_bytes = geometry.shared_bytes(stages)
+            shared_bytes = blocking.shared_bytes(stages)
             if shared_bytes > target.shared_bytes:
                 yield Rejection(
                     knobs, f"it needs {shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
@@ -225,28 +228,28 @@ def _candidates(engine: str, facts: Facts, geometry: _Geometry, request: Request
             elif reason := split.refusal(target):
                 yield Rejection(knobs, reason)
             else:
-                resident = cost.resident_blocks(target, geometry.threads, shared_bytes, registers)
-                terms = _terms(facts, geometry, stages, split, tiles, resident)
-                lower = functools.partial(_lower, engine, facts, geometry, stages, split)
+                resident = cost.resident_blocks(target, blocking.threads, shared_bytes, registers)
+                terms = _terms(facts, blocking, stages, split, tiles, resident)
+                lower = functools.partial(_lower, engine, facts, blocking, stages, split)
                 yield cost.candidate("fma" if engine == "fma" else "matrix", knobs, terms, lower)
 
 
-def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: int, resident: int) -> dict[str, float]:
-    target, multiplier, operands = facts.target, geometry.multiplier, (geometry.a, geometry.b)
-    (block_m, block_n, block_k), (m, n, k), warps = geometry.tile, geometry.warp_tile, math.prod(geometry.warps)
-    steps, blocks = -(-facts.k // (block_k * split.total)), tiles * split.total
-    per_sm, waves = (-(-blocks // (split.usable_sms(target) * each)) for each in (1, resident))
+def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: int, resident: int) -> dict[str, float]:
+    target, multiplier, operands = facts.target, blocking.multiplier, (blocking.a, blocking.b)
+    (block_m, block_n, block_k), (m, n, k), warps = blocking.tile, blocking.warp_tile, math.prod(blocking.warps)
+    steps, blocks = ceil_div(facts.k, block_k * split.total), tiles * split.total
+    per_sm, waves = (ceil_div(blocks, split.usable_sms(target) * each) for each in (1, resident))
     if op := multiplier.instruction:
         slow = [1 if x.k_major or x.element_bytes in (2, 8) else 16 // x.element_bytes for x in operands]
-        fragments = (m * slow[0] + n * slow[1]) * k * geometry.a.element_bytes / 512
+        fragments = (m * slow[0] + n * slow[1]) * k * blocking.a.element_bytes / 512
         multiplying = m * n * k / (op.m * op.n * op.k) + fragments * (5 if op.a_type == TF32 else 1)
     else:
         fragments = (m / multiplier.granule[0] + n / multiplier.granule[1]) * k / 4
         multiplying = m * n * k / target.lanes + fragments
     loading = sum(x.loads * (5 if x.copied else 7) for x in operands)
-    addressing = geometry.a.loads * facts.a.address_ops + geometry.b.loads * facts.b.address_ops
-    pieces = block_m * block_n / geometry.threads / split.cluster
-    ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + geometry.warps[2]) / facts.out_width) + 80
+    addressing = blocking.a.loads * facts.a.address_ops + blocking.b.loads * facts.b.address_ops
+    pieces = block_m * block_n / blocking.threads / split.cluster
+    ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + blocking.warps[2]) / facts.out_width) + 80
     ahead = max(1, stages - 1) if all(x.copied for x in operands) else 1
     read = facts.tile_bytes(block_m, block_n) * tiles
     sides = ((multiplier.form.a, block_m), (multiplier.form.b, block_n))
@@ -274,36 +277,57 @@ def _terms(facts: Facts, geometry: _Geometry, stages: int, split: Split, tiles: 
     }
 
 
-def _lower(engine: str, facts: Facts, geometry: _Geometry, stages: int, split: Split, draft: Draft) -> None:
-    form, instruction = geometry.multiplier.form, geometry.multiplier.instruction
-    block_m, block_n, block_k = geometry.tile
-    begin(draft, form, engine, geometry.tile, split.total * stages + 1)
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "contraction/tiled.j2"
+    grid: Grid
+    blocking: _Blocking
+    stages: int
+    copies: bool  # some operand comes by cp.async
+    one_pass: bool  # shared memory holds all of the sums at once
+    op: MatrixInstruction | None
+    mma: str | None
+    operands: list[tuple[Reader, OperandTile]]
+    widened: list[str]  # an element `x` of each operand, as a sum
+    steps: str
+    finisher: Finisher
+    sums: SharedSums
+
+
+def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: Split, draft: Draft) -> None:
+    form, instruction = blocking.multiplier.form, blocking.multiplier.instruction
+    block_m, block_n, block_k = blocking.tile
+    begin(draft, form, engine, blocking.tile, split.total * stages + 1)
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
     grid = grid_of(params, form, block_m, block_n, split.parts)
-    widths = (geometry.a.width, geometry.b.width)
-    draft.launch(
-        engine,
-        "contraction/tiled.j2",
-        params,
-        blocks=grid.tiles * split.cluster,
-        threads=geometry.threads,
-        shared_bytes=geometry.shared_bytes(stages),
-        cluster=split.cluster,
+    widths, copied = (blocking.a.width, blocking.b.width), (blocking.a.copied, blocking.b.copied)
+    a, b = readers(draft, params, form, (facts.a, facts.b), widths, copied)
+    (rows, pitch), width = blocking.shared_sums, min(store_width(form, facts, split.parts), block_n & -block_n)
+    code = _Code(
         grid=grid,
-        geometry=geometry,
+        blocking=blocking,
         # The promise was measured on Hopper. Other chips' compilers need more registers, and spill to keep it.
-        resident_blocks=geometry.blocks_promised if facts.target.name == "sm_90a" else 1,
+        resident_blocks=blocking.blocks_promised if facts.target.name == "sm_90a" else 1,
         stages=stages,
-        slices=geometry.warps[2],
-        staged_rows=geometry.staging[0],
-        pitch=geometry.staging[1],
+        copies=any(copied),
+        one_pass=rows == block_m,
         op=instruction,
-        mma=instruction and draft.instruction("multiply_add", instruction),
-        readers=readers(draft, params, form, (facts.a, facts.b), widths, (geometry.a.copied, geometry.b.copied)),
+        mma=draft.instruction("multiply_add", instruction) if instruction else None,
+        operands=[(a, blocking.a), (b, blocking.b)],
         widened=[convert("x", operand.dtype, form.accumulator) for operand in (form.a, form.b)],
         steps=params.count("steps", split.steps(form, block_k)),
-        finisher=finisher(draft, params, sums, min(store_width(form, facts, split.parts), block_n & -block_n)),
+        finisher=(ending := finisher(draft, params, sums, width)),
+        sums=shared_sums(draft.target, ending, blocking.warps[2], pitch, rows),
+    )
+    draft.launch(
+        engine,
+        code,
+        params,
+        blocks=grid.tiles * split.cluster,
+        threads=blocking.threads,
+        shared_bytes=blocking.shared_bytes(stages),
+        cluster=split.cluster,
     )
     combine(draft, form, sums, split.parts)
 

@@ -52,6 +52,11 @@ class Accessor:
     element: str | None
     element_if: str | None
 
+    @property
+    def is_rare(self) -> bool:
+        """Code that runs only at a tensor's end stays a loop, which is quicker to compile and to jump over."""
+        return bool(self.whole) and not (self.stores and self.run.ends == Ends.SHIFTED)
+
 
 def alone(access: Access, groups: Mapping[str, Group]) -> tuple[Access, dict[str, Group]]:
     """The access with its loops merged as far as it alone allows, which saves divisions and lengthens runs."""

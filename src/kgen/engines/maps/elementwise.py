@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from kgen.engines.cost import candidate
-from kgen.engines.draft import Draft
+from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Ends, Run
-from kgen.engines.maps.body import MAX_WIDTH, fetches, finish, widths
+from kgen.engines.maps.body import MAX_WIDTH, Fetch, fetches, finish, widths
 from kgen.engines.maps.sequence import Answers, announce
 from kgen.engines.schedule import Rejection, Request
 from kgen.normal.loops import Access, dims_of, extent_of
@@ -74,20 +74,26 @@ def _work(nest: Nest, request: Request, schedule: _Schedule, moves: Mapping[Acce
     )
 
 
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "maps/elementwise.j2"
+    schedule: _Schedule
+    accessors: Accessors
+    count: str
+    fetches: list[Fetch]
+    finish: list[str]
+
+
 def _lower(nest: Nest, schedule: _Schedule, draft: Draft) -> None:
     count, tile = extent_of(nest.kept), schedule.tile
     run = Run("index", schedule.width, Ends.EVEN if draft.assume([count.multiple_of(schedule.width)]) else Ends.RAGGED)
     accessors = Accessors(draft, nest, {"index": nest.kept})
     announce(draft, f"{NAME}_{nest.stores[0].access.dtype}", Tiling(dims_of(nest.kept), tile, 2 * tile + 1))
-    draft.launch(
-        NAME,
-        "maps/elementwise.j2",
-        accessors.params,
-        blocks=ceil_div(count, tile),
-        threads=schedule.threads,
+    code = _Code(
         schedule=schedule,
         accessors=accessors,
         count=accessors.extent("index"),
         fetches=fetches(accessors, list(nest.loads), run),
         finish=finish(accessors, nest, {node: f"{accessors.name(node)}[slot]" for node in nest.loads}, run),
     )
+    draft.launch(NAME, code, accessors.params, blocks=ceil_div(count, tile), threads=schedule.threads)

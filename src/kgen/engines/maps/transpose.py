@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 from kgen.emit.addressing import Indices
 from kgen.engines.cost import candidate
-from kgen.engines.draft import Draft
+from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Run, is_whole
-from kgen.engines.maps.body import MAX_WIDTH, fetches, finish, widths
+from kgen.engines.maps.body import MAX_WIDTH, Fetch, fetches, finish, widths
 from kgen.engines.maps.sequence import Answers, announce
 from kgen.engines.schedule import YES_NO, KnobKind, Knobs, Rejection, Request
 from kgen.model.graph import Node
@@ -22,6 +23,7 @@ from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of
 from kgen.normal.nest import Nest, in_memory_order, largest
 from kgen.plan import Tiling
 from kgen.symbolic import Values, ceil_div
+from kgen.tables.dtypes import DType
 
 NAME = "transpose"
 KNOBS: dict[str, KnobKind] = {"tile": 2, "threads": 1, "widths": 2, "overlap": YES_NO}
@@ -30,14 +32,14 @@ _MAX_SLOTS = 64
 
 
 @dataclass(frozen=True)
-class _Axes:
+class _Groups:
     batch: Group
     a: Group
     b: Group
     turned: tuple[Node, ...]
 
     @property
-    def groups(self) -> dict[str, Group]:
+    def by_name(self) -> dict[str, Group]:
         return {"batch": self.batch, "a": self.a, "b": self.b}
 
 
@@ -62,7 +64,7 @@ class _Schedule:
         return min(16 // access.dtype.bytes, self.each // self.widths[0], self.tile[1])
 
 
-def _axes(nest: Nest, values: Values) -> _Axes | None:
+def _groups(nest: Nest, values: Values) -> _Groups | None:
     written = nest.stores[0].access
 
     def fastest(access: Access, loops: Group) -> Loop:
@@ -95,7 +97,7 @@ def _axes(nest: Nest, values: Values) -> _Axes | None:
     turned = (
         () if keeps_axis else [node for node, x in nest.loads.items() if x in strays and fastest(x, nest.kept) in a]
     )
-    return _Axes(tuple(rest), tuple(a), tuple(b), tuple(turned))
+    return _Groups(tuple(rest), tuple(a), tuple(b), tuple(turned))
 
 
 def _widest(request: Request, access: Access, group: Group, menu: list[int]) -> int:
@@ -103,14 +105,14 @@ def _widest(request: Request, access: Access, group: Group, menu: list[int]) -> 
     return next(width for width in even if is_whole(request.holds, access, group, Run("index", width)))
 
 
-def _schedules(nest: Nest, axes: _Axes, request: Request) -> Iterator[_Schedule]:
-    values, read = request.values, largest((nest.loads[node] for node in axes.turned), request.values)
+def _schedules(nest: Nest, groups: _Groups, request: Request) -> Iterator[_Schedule]:
+    values, read = request.values, largest((nest.loads[node] for node in groups.turned), request.values)
     size = max(access.dtype.bytes for access in (nest.stores[0].access, read) if access)
     wide = (
-        _widest(request, read, axes.a, [w for w in (16, 8, 4, 2, 1) if w * read.dtype.bytes <= 16]) if read else 1,
-        _widest(request, nest.stores[0].access, axes.b, widths(nest, values)),
+        _widest(request, read, groups.a, [w for w in (16, 8, 4, 2, 1) if w * read.dtype.bytes <= 16]) if read else 1,
+        _widest(request, nest.stores[0].access, groups.b, widths(nest, values)),
     )
-    extents = [max(1, extent_of(group)(values)) for group in (axes.a, axes.b)]
+    extents = [max(1, extent_of(group)(values)) for group in (groups.a, groups.b)]
     sides = [[1 << power for power in range(1, 12) if 1 << power < 2 * extent] or [2] for extent in extents]
 
     def is_sensible(tile: tuple[int, ...]) -> bool:
@@ -119,7 +121,7 @@ def _schedules(nest: Nest, axes: _Axes, request: Request) -> Iterator[_Schedule]
 
     written = nest.stores[0].access
     sector = cost.SECTOR_BYTES // written.dtype.bytes
-    tears = len(axes.b) == 1 and any(written.stride(loop)(values) % sector for loop in axes.a + axes.batch)
+    tears = len(groups.b) == 1 and any(written.stride(loop)(values) % sector for loop in groups.a + groups.batch)
     tiles = [tile for tile in itertools.product(*sides) if is_sensible(tile)]
     least = min(1024, max(map(math.prod, tiles), default=0) * size)
     for tile in request.options("tile", [tile for tile in tiles if math.prod(tile) * size >= least]):
@@ -132,50 +134,50 @@ def _schedules(nest: Nest, axes: _Axes, request: Request) -> Iterator[_Schedule]
                 yield _Schedule(tile, threads, pair, sector * (overlap == "yes"))
 
 
-def _refusal(nest: Nest, axes: _Axes, request: Request, schedule: _Schedule) -> str | None:
+def _refusal(nest: Nest, groups: _Groups, request: Request, schedule: _Schedule) -> str | None:
     if reason := cost.block_refusal(request.target, schedule.threads, *schedule.tile, *schedule.widths):
         return reason
-    for group, side, width in zip((axes.a, axes.b), schedule.tile, schedule.widths, strict=True):
+    for group, side, width in zip((groups.a, groups.b), schedule.tile, schedule.widths, strict=True):
         if width > min(MAX_WIDTH, side) or extent_of(group)(request.values) % width:
             return f"a width is at most {MAX_WIDTH}, and divides the tile's side and the extent along it"
         if not 1 <= schedule.each // width <= _MAX_SLOTS:
             return f"the tile must give each thread from 1 to {_MAX_SLOTS} runs"
     if schedule.overlap and not schedule.widths[1] <= schedule.overlap < schedule.tile[1]:
         return f"tiles that overlap must be longer than {cost.SECTOR_BYTES} bytes along the output"
-    if _shared_bytes(nest, axes, schedule) > request.target.shared_bytes:
+    if _shared_bytes(nest, groups, schedule) > request.target.shared_bytes:
         return "the tile does not fit in shared memory"
     return None
 
 
-def _shared_bytes(nest: Nest, axes: _Axes, schedule: _Schedule) -> int:
-    return math.prod(schedule.tile) * sum(node.dtype.bytes for node in axes.turned)
+def _shared_bytes(nest: Nest, groups: _Groups, schedule: _Schedule) -> int:
+    return math.prod(schedule.tile) * sum(node.dtype.bytes for node in groups.turned)
 
 
 def propose(nest: Nest, request: Request) -> Answers:
-    axes = _axes(nest, request.values)
-    if axes is None:
+    groups = _groups(nest, request.values)
+    if groups is None:
         yield Rejection({}, "no input runs through the axes in another order than the output")
         return
-    moves = cache(lambda access, run: cost.move_of(request, access, axes.groups, run))
-    for schedule in _schedules(nest, axes, request):
-        if reason := _refusal(nest, axes, request, schedule):
+    moves = cache(lambda access, run: cost.move_of(request, access, groups.by_name, run))
+    for schedule in _schedules(nest, groups, request):
+        if reason := _refusal(nest, groups, request, schedule):
             yield Rejection(schedule.knobs, reason)
             continue
-        work = _work(nest, axes, request, schedule, moves)
+        work = _work(nest, groups, request, schedule, moves)
         if reason := cost.register_refusal(request.target, schedule.threads, work.registers):
             yield Rejection(schedule.knobs, reason)
         else:
-            yield candidate(NAME, schedule.knobs, work.terms(request.target), partial(_lower, nest, axes, schedule))
+            yield candidate(NAME, schedule.knobs, work.terms(request.target), partial(_lower, nest, groups, schedule))
 
 
 def _work(
-    nest: Nest, axes: _Axes, request: Request, schedule: _Schedule, moves: Callable[[Access, Run], cost.Move]
+    nest: Nest, groups: _Groups, request: Request, schedule: _Schedule, moves: Callable[[Access, Run], cost.Move]
 ) -> cost.Work:
     values, lanes, (side_a, side_b) = request.values, request.target.lanes, schedule.tile
-    turned = [nest.loads[node] for node in axes.turned]
+    turned = [nest.loads[node] for node in groups.turned]
 
     def window(along_a: int, along_b: int) -> dict[Loop, int]:
-        return cost.window(axes.a, along_a, values) | cost.window(axes.b, along_b, values)
+        return cost.window(groups.a, along_a, values) | cost.window(groups.b, along_b, values)
 
     instructions = 30.0 + schedule.each * cost.arithmetic(store.value for store in nest.stores)
     lines, registers = 0.0, cost.BASE_REGISTERS + 8 + cost.working_registers(nest.nodes)
@@ -193,14 +195,14 @@ def _work(
         instructions += calls * move.instructions
         lines += calls * cost.lines_of(request, access, move, warp)
         registers += calls * move.registers * (access in nest.loads.values())
-    batch, a, b = (extent_of(group)(values) for group in axes.groups.values())
+    batch, a, b = (extent_of(group)(values) for group in groups.by_name.values())
     block = window(side_a, side_b)
     breaks = cost.breaks_of(nest.loads.values(), (store.access for store in nest.stores), block, values)
     return cost.Work(
         blocks=batch * math.ceil(a / side_a) * math.ceil((b + schedule.overlap) / (side_b - schedule.overlap)),
         threads=schedule.threads,
         registers=registers,
-        shared_bytes=_shared_bytes(nest, axes, schedule),
+        shared_bytes=_shared_bytes(nest, groups, schedule),
         memory_bytes=cost.memory_bytes(nest.accesses, values),
         block_bytes=cost.sector_bytes(nest.accesses, block, values),
         breaks=replace(breaks, torn=0) if schedule.overlap else breaks,
@@ -210,44 +212,73 @@ def _work(
     )
 
 
-def _lower(nest: Nest, axes: _Axes, schedule: _Schedule, draft: Draft) -> None:
+class _Turned(NamedTuple):
+    fetch: Fetch
+    dtype: DType
+    depth: int
+    shared_offset: int
+
+
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "maps/transpose.j2"
+    schedule: _Schedule
+    accessors: Accessors
+    grid: list[str]  # these declare what the next three name
+    batch: str
+    tile_a: str
+    tile_b: str
+    exists: str
+    row_start: str | None  # if tiles overlap
+    turned: list[_Turned]
+    direct: list[Fetch]
+    finish: list[str]
+
+
+def _lower(nest: Nest, groups: _Groups, schedule: _Schedule, draft: Draft) -> None:
     (side_a, side_b), (width_a, width_b) = schedule.tile, schedule.widths
-    draft.require([extent_of(axes.a).multiple_of(width_a), extent_of(axes.b).multiple_of(width_b)])
-    accessors, written = Accessors(draft, nest, axes.groups), Run("b", width_b)
+    draft.require([extent_of(groups.a).multiple_of(width_a), extent_of(groups.b).multiple_of(width_b)])
+    accessors, written = Accessors(draft, nest, groups.by_name), Run("b", width_b)
     announce(
         draft,
         f"{NAME}_{nest.stores[0].access.dtype}_{side_a}x{side_b}",
-        Tiling(dims_of(axes.batch), 1, 2),
-        Tiling(dims_of(axes.a), side_a, 2 * side_a + 1),
-        Tiling(dims_of(axes.b), side_b, 2 * side_b + 1),
+        Tiling(dims_of(groups.batch), 1, 2),
+        Tiling(dims_of(groups.a), side_a, 2 * side_a + 1),
+        Tiling(dims_of(groups.b), side_b, 2 * side_b + 1),
     )
-    batch, tiles_a, overlap = Loop(extent_of(axes.batch)), Loop(ceil_div(extent_of(axes.a), side_a)), schedule.overlap
-    tiles_b = Loop(ceil_div(extent_of(axes.b) + overlap, side_b - overlap))
-    order = (*[batch] * bool(axes.batch), tiles_b, tiles_a)
+    batch, tiles_a, overlap = (
+        Loop(extent_of(groups.batch)),
+        Loop(ceil_div(extent_of(groups.a), side_a)),
+        schedule.overlap,
+    )
+    tiles_b = Loop(ceil_div(extent_of(groups.b) + overlap, side_b - overlap))
+    order = (*[batch] * bool(groups.batch), tiles_b, tiles_a)
     grid = Indices(accessors.params, {"tile": order})
     # The widest elements come first, so that every tile in shared memory is aligned.
-    turned = sorted(axes.turned, key=lambda node: -node.dtype.bytes)
+    turned = sorted(groups.turned, key=lambda node: -node.dtype.bytes)
     starts = itertools.accumulate((side_a * side_b * node.dtype.bytes for node in turned), initial=0)
     vectors = {node: f"{accessors.name(node)}{'_run' if node in turned else '[slot]'}" for node in nest.loads}
-    draft.launch(
-        NAME,
-        "maps/transpose.j2",
-        accessors.params,
-        blocks=extent_of(order),
-        threads=schedule.threads,
-        shared_bytes=_shared_bytes(nest, axes, schedule),
+    code = _Code(
         schedule=schedule,
         accessors=accessors,
         grid=grid.split("tile"),
-        batch=grid.name(batch) if axes.batch else "0",
+        batch=grid.name(batch) if groups.batch else "0",
         tile_a=grid.name(tiles_a),
         tile_b=grid.name(tiles_b),
         exists=f"a < {accessors.extent('a')} && {'b >= 0 && ' * (overlap > 0)}b < {accessors.extent('b')}",
-        row_start=overlap and accessors.offset("start", nest.stores[0].access),
+        row_start=accessors.offset("start", nest.stores[0].access) if overlap else None,
         turned=[
-            (fetch, node.dtype, schedule.depth(nest.loads[node]), start)
+            _Turned(fetch, node.dtype, schedule.depth(nest.loads[node]), start)
             for fetch, node, start in zip(fetches(accessors, turned, Run("a", width_a)), turned, starts, strict=False)
         ],
         direct=fetches(accessors, [node for node in nest.loads if node not in turned], written),
         finish=finish(accessors, nest, vectors, written),
+    )
+    draft.launch(
+        NAME,
+        code,
+        accessors.params,
+        blocks=extent_of(order),
+        threads=schedule.threads,
+        shared_bytes=_shared_bytes(nest, groups, schedule),
     )

@@ -7,7 +7,7 @@ from kgen.engines.cost import candidate
 from kgen.engines.draft import Draft
 from kgen.engines.maps.sequence import Answers, fastest, in_turn
 from kgen.engines.reductions import kernel
-from kgen.engines.reductions.geometry import Geometry
+from kgen.engines.reductions.blocking import Blocking
 from kgen.engines.reductions.schedules import Menu
 from kgen.engines.reductions.split import split
 from kgen.engines.schedule import YES_NO, Engine, KnobKind, Rejection, Request, Shape
@@ -29,7 +29,7 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
         return
     menu = Menu(nest, request)
     for schedule in menu.schedules():
-        geometry = menu.geometry(schedule)
+        geometry = menu.blocking(schedule)
         if reason := menu.refusal(geometry):
             yield Rejection(schedule.knobs, reason)
             continue
@@ -39,7 +39,7 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
         yield candidate(model, schedule.knobs, meter.terms(geometry), lower)
 
 
-def _lower_split(nest: Nest, geometry: Geometry, draft: Draft) -> None:
+def _lower_split(nest: Nest, geometry: Blocking, draft: Draft) -> None:
     pieces = split(nest, geometry.schedule.split, geometry.schedule.atomic, draft.values)
     for name, size_bytes in pieces.temporaries.items():
         draft.temporary(name, size_bytes)

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from kgen.emit.expression import literal, vector_code
-from kgen.engines.draft import Draft
+from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.maps.accessors import Accessors, Ends
 from kgen.engines.maps.body import Fetch, fetches
 from kgen.engines.maps.sequence import announce
-from kgen.engines.reductions.geometry import (
-    Geometry,
+from kgen.engines.reductions.blocking import (
+    Blocking,
+    Schedule,
     carried_values,
     is_shared_by_rows,
     sweeps_of,
@@ -23,6 +24,7 @@ from kgen.plan import Tiling
 from kgen.symbolic import ceil_div
 
 NAME = "reduce"
+_MOST_UNROLLED_ROUNDS = 4  # in which a team's lanes read its warps' mailboxes
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,27 @@ class Sweep:
     states: list[State]
 
 
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "reductions/reduce.j2"
+    blocking: Blocking
+    schedule: Schedule
+    accessors: Accessors
+    rows: str
+    columns: str
+    row_start: str | None  # if runs are shifted to be aligned
+    by_steps: bool  # each step is folded by itself, so that a long row's small terms are not lost against its total
+    unrolls_collecting: bool
+    first_loads: list[str]
+    levels: list[Sweep]
+    outputs: Sweep | None
+    row_outputs: list[str]
+
+
 class _Writer:
-    def __init__(self, nest: Nest, geometry: Geometry, accessors: Accessors) -> None:
-        self._nest, self._geometry, self._accessors = nest, geometry, accessors
-        self._rows: dict[Node, str] = dict(accessors.extents(nest.nodes, geometry.row_run.width))
+    def __init__(self, nest: Nest, blocking: Blocking, accessors: Accessors) -> None:
+        self._nest, self._blocking, self._accessors = nest, blocking, accessors
+        self._rows: dict[Node, str] = dict(accessors.extents(nest.nodes, blocking.row_run.width))
         self._spread: dict[Node, str] = {}
         self._states: dict[Node, str] = {}
         self._held: dict[Node, str] = {}  # arrays with a run for each slot
@@ -58,7 +77,7 @@ class _Writer:
         return self._rows.setdefault(node, f"r{len(self._rows)}")
 
     def row_loads(self, roots: list[Node]) -> list[str]:
-        run, lines = self._geometry.row_run, []
+        run, lines = self._blocking.row_run, []
         for node in walk(roots, stop=self._states.__contains__):
             if node in self._nest.loads and node not in self._nest.varying and node not in self._rows:
                 vector = f"Vec<{node.dtype}, {run.width}>"
@@ -68,7 +87,7 @@ class _Writer:
         return lines
 
     def _row_values(self, roots: list[Node]) -> list[str]:
-        width, lines = self._geometry.row_run.width, self.row_loads(roots)
+        width, lines = self._blocking.row_run.width, self.row_loads(roots)
         for node in walk(roots, stop=lambda node: node in self._rows or isinstance(node, Member)):
             if isinstance(node, Member) and node not in self._rows:
                 name, value = self._name(node), f"{self._states[node.args[0]]}[i].{node.name}"
@@ -80,13 +99,13 @@ class _Writer:
 
     def _sweep(self, roots: list[Node], early: list[Node]) -> tuple[list[str], list[Fetch], list[str]]:
         """The code that leaves root number n of a run in `v<n>`. The `early` loads start ahead of it."""
-        nest, accessors, run = self._nest, self._accessors, self._geometry.run
+        nest, accessors, run = self._nest, self._accessors, self._blocking.run
         reached = walk(roots, stop=lambda node: node in self._held or node not in nest.varying)
         fixed = [node for node in reached if node not in nest.varying and not isinstance(node, Const | Param)]
         before = self._row_values(fixed)
         for node in (node for node in fixed if node not in self._spread):
             self._spread[node] = self._rows[node]
-            if run.width != self._geometry.row_run.width:
+            if run.width != self._blocking.row_run.width:
                 self._spread[node] = f"spread{len(self._spread)}"
                 before.append(f"const auto {self._spread[node]} = repeat<WIDTH>({self._rows[node]});")
         fetched = [node for node in early if node not in self._held]
@@ -94,14 +113,14 @@ class _Writer:
         late = [node for node in reached if node in nest.loads and node in nest.varying and node not in held]
         lines = [f"const {fetch.type} {fetch.name} = {fetch.call};" for fetch in fetches(accessors, late, run)]
         vectors = {node: accessors.name(node) for node in late} | {x: f"{name}[slot]" for x, name in held.items()}
-        left = [node for node in next(self._carried) if node not in held] if self._geometry.schedule.keep else []
+        left = [node for node in next(self._carried) if node not in held] if self._blocking.schedule.keep else []
         results = {f"v{index}": node for index, node in enumerate(roots + [x for x in left if x not in roots])}
         lines += vector_code(results, vectors | self._spread, run.width, accessors.params)
         for node in left:
             held[node] = f"held{len(held)}"
             before.append(f"Vec<{node.dtype}, WIDTH> {held[node]}[SLOTS];")
             lines.append(f"{held[node]}[slot] = v{list(results.values()).index(node)};")
-        self._held = held if self._geometry.schedule.keep else {}
+        self._held = held if self._blocking.schedule.keep else {}
         return before, fetches(accessors, fetched, run), lines
 
     def _early_outputs(self) -> list[Node]:
@@ -111,7 +130,7 @@ class _Writer:
     def level(self, folds: list[Fold]) -> Sweep:
         roots = list(dict.fromkeys(arg for fold in folds for arg in fold.args))
         early = swept_loads(self._nest, roots)
-        if self._geometry.schedule.keep:
+        if self._blocking.schedule.keep:
             operands = [arg for level in self._nest.levels for fold in level for arg in fold.args]
             early = list(dict.fromkeys(swept_loads(self._nest, operands) + self._early_outputs()))
         code, states = self._sweep(roots, early), []
@@ -121,65 +140,69 @@ class _Writer:
             start = ", ".join(literal(value, fold.type_of(member)) for member, value in fold.start)
             take = f"merge({{{args}}})" if fold.merges else f"add({args})"
             states.append(State(self._states[fold], f"{fold.kind}<{fold.dtype}>", start, take, self.shared_bytes))
-            self.shared_bytes += self._geometry.exchange_bytes(fold)
+            self.shared_bytes += self._blocking.exchange_bytes(fold)
         return Sweep(*code, states)
 
     def outputs(self) -> Sweep | None:
         if not (stores := swept_stores(self._nest)):
             return None
         before, fetched, lines = self._sweep([store.value for store in stores], self._early_outputs())
-        lines += [self._accessors.store(store, self._geometry.run, f"v{n}") for n, store in enumerate(stores)]
+        lines += [self._accessors.store(store, self._blocking.run, f"v{n}") for n, store in enumerate(stores)]
         return Sweep(before, fetched, lines, [])
 
     def row_outputs(self) -> list[str]:
         stores = [store for store in self._nest.stores if not self._nest.sweeps(store.access)]
         lines = self._row_values([store.value for store in stores])
-        return lines + [self._accessors.store(x, self._geometry.row_run, self._rows[x.value]) for x in stores]
+        return lines + [self._accessors.store(x, self._blocking.row_run, self._rows[x.value]) for x in stores]
 
 
-def lower(nest: Nest, geometry: Geometry, draft: Draft, parts: Group = ()) -> None:
+def lower(nest: Nest, blocking: Blocking, draft: Draft, parts: Group = ()) -> None:
     """`parts` is the loop through a split's blocks, for stores that each of them makes."""
-    schedule, rows, columns = geometry.schedule, extent_of(nest.kept), extent_of(nest.reduced)
-    if geometry.ends == Ends.EVEN:
-        draft.require([(rows if geometry.across else columns).multiple_of(schedule.width)])
+    schedule, rows, columns = blocking.schedule, extent_of(nest.kept), extent_of(nest.reduced)
+    if blocking.ends == Ends.EVEN:
+        draft.require([(rows if blocking.across else columns).multiple_of(schedule.width)])
     if schedule.keep:
-        draft.require([columns.at_most(geometry.capacity)])
-    announce_rows(nest, geometry, draft)
+        draft.require([columns.at_most(blocking.capacity)])
+    announce_rows(nest, blocking, draft)
     accessors = Accessors(draft, nest, {**({"part": parts} if parts else {}), "row": nest.kept, "column": nest.reduced})
-    writer = _Writer(nest, geometry, accessors)
+    writer = _Writer(nest, blocking, accessors)
     first_loads = writer.row_loads([node for roots in sweeps_of(nest) for node in roots])
     levels = [writer.level(level) for level in nest.levels]
-    shifted = geometry.leader if geometry.ends == Ends.SHIFTED else None
-    draft.launch(
-        NAME,
-        "reductions/reduce.j2",
-        accessors.params,
-        blocks=ceil_div(rows, geometry.block_rows) * schedule.cluster * schedule.split,
-        threads=schedule.threads,
-        shared_bytes=writer.shared_bytes,
-        cluster=schedule.cluster,
-        geometry=geometry,
+    shifted = blocking.leader if blocking.ends == Ends.SHIFTED else None
+    code = _Code(
+        blocking=blocking,
         schedule=schedule,
         accessors=accessors,
         rows=accessors.extent("row"),
         columns=accessors.extent("column"),
-        row_start=shifted and accessors.offset("start", shifted),
+        row_start=accessors.offset("start", shifted) if shifted else None,
+        by_steps=not schedule.keep and blocking.row_run.width == 1,
+        unrolls_collecting=blocking.warps <= _MOST_UNROLLED_ROUNDS * blocking.near,
         first_loads=first_loads,
         levels=levels,
         outputs=writer.outputs(),
         row_outputs=writer.row_outputs(),
     )
+    draft.launch(
+        NAME,
+        code,
+        accessors.params,
+        blocks=ceil_div(rows, blocking.block_rows) * schedule.cluster * schedule.split,
+        threads=schedule.threads,
+        shared_bytes=writer.shared_bytes,
+        cluster=schedule.cluster,
+    )
 
 
-def announce_rows(nest: Nest, geometry: Geometry, draft: Draft) -> None:
-    step = geometry.span * geometry.schedule.unroll
-    edges = step, (min(geometry.schedule.split, 8) + 1) * step + 1
-    if geometry.schedule.keep:
+def announce_rows(nest: Nest, blocking: Blocking, draft: Draft) -> None:
+    step = blocking.span * blocking.schedule.unroll
+    edges = step, (min(blocking.schedule.split, 8) + 1) * step + 1
+    if blocking.schedule.keep:
         # Such a row cannot pass the capacity, so its edges lie around the last of the runs.
-        edges = max(1, step - geometry.span, geometry.capacity // 2), geometry.capacity
+        edges = max(1, step - blocking.span, blocking.capacity // 2), blocking.capacity
     announce(
         draft,
-        f"{NAME}_{(geometry.leader or nest.stores[0].access).dtype}_{geometry.block_rows}x{step}",
-        Tiling(dims_of(nest.kept), geometry.block_rows, 2 * geometry.block_rows + 1),
+        f"{NAME}_{(blocking.leader or nest.stores[0].access).dtype}_{blocking.block_rows}x{step}",
+        Tiling(dims_of(nest.kept), blocking.block_rows, 2 * blocking.block_rows + 1),
         Tiling(dims_of(nest.reduced), *edges, summed=True),
     )

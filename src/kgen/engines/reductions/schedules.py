@@ -7,8 +7,8 @@ from dataclasses import replace
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import MAX_OVERHANG, Ends, Run, is_whole
 from kgen.engines.maps.body import MAX_WIDTH
-from kgen.engines.reductions import geometry as shape
-from kgen.engines.reductions.geometry import Geometry, Schedule
+from kgen.engines.reductions import blocking as shape
+from kgen.engines.reductions.blocking import Blocking, Schedule
 from kgen.engines.reductions.split import can_be_atomic
 from kgen.engines.reductions.work import Meter
 from kgen.engines.schedule import Request
@@ -30,8 +30,8 @@ class Menu:
         self.meters = {keep: Meter(nest, request, keep) for keep in (False, True)}
         self._revisits = len(self.meters[True].sweeps) > 1
 
-    def geometry(self, schedule: Schedule) -> Geometry:
-        return Geometry(schedule, self._target, self._across, self._ends(schedule.width), self._leader)
+    def blocking(self, schedule: Schedule) -> Blocking:
+        return Blocking(schedule, self._target, self._across, self._ends(schedule.width), self._leader)
 
     def _divides(self, width: int) -> bool:
         return (self._rows if self._across else self._columns) % width == 0
@@ -96,7 +96,7 @@ class Menu:
 
     def _streamed(self, basis: Schedule, runs: int) -> Iterator[Schedule]:
         options = self._request.options
-        blocks = max(1, math.ceil(self._rows / self.geometry(basis).block_rows))
+        blocks = max(1, math.ceil(self._rows / self.blocking(basis).block_rows))
         most = max(1, math.ceil(runs / basis.lanes))
         filling = self._target.sm_count * 1024 / basis.threads / blocks
         affordable = max(1, _MAX_INSTRUCTIONS // (basis.width * self.meters[False].operations[-1]))
@@ -107,15 +107,15 @@ class Menu:
                 for cluster in self._clusters(basis) if split == 1 and steps > 1 else options("cluster", [1]):
                     yield replace(basis, unroll=unroll, cluster=cluster, split=split)
 
-    def refusal(self, geometry: Geometry) -> str | None:
-        schedule, target, meter = geometry.schedule, self._target, self.meters[geometry.schedule.keep]
+    def refusal(self, blocking: Blocking) -> str | None:
+        schedule, target, meter = blocking.schedule, self._target, self.meters[blocking.schedule.keep]
         if reason := cost.block_refusal(target, schedule.threads, schedule.lanes, schedule.width):
             return reason
         if schedule.lanes > schedule.threads:
             return "the lanes that share a row are threads of one block"
         if schedule.width > MAX_WIDTH or schedule.unroll > _MAX_UNROLL:
             return f"width is at most {MAX_WIDTH}, and unroll at most {_MAX_UNROLL}"
-        if geometry.ends == Ends.EVEN and not self._divides(schedule.width):
+        if blocking.ends == Ends.EVEN and not self._divides(schedule.width):
             return "the width must divide the extent along which the input runs"
         if schedule.cluster > 1 and not target.has("cluster"):
             return f"{target.name} has no clusters"
@@ -123,12 +123,12 @@ class Menu:
             return f"a cluster is a power of two, up to {MAX_CLUSTER}"
         if schedule.keep and (schedule.split > 1 or schedule.atomic):
             return "a row that is split cannot be kept in registers"
-        if schedule.keep and self._columns > geometry.capacity:
+        if schedule.keep and self._columns > blocking.capacity:
             return "the row is longer than the threads can hold"
-        if schedule.split * schedule.unroll * geometry.span > MAX_OVERHANG:
+        if schedule.split * schedule.unroll * blocking.span > MAX_OVERHANG:
             return "the split is too large"
         if schedule.atomic and not can_be_atomic(self._nest):
             return "only sums in f32, f64 and s32 can be atomic"
-        if sum(map(geometry.exchange_bytes, meter.folds)) > target.shared_bytes:
+        if sum(map(blocking.exchange_bytes, meter.folds)) > target.shared_bytes:
             return "the states do not fit in shared memory"
-        return cost.register_refusal(target, schedule.threads, meter.registers(geometry))
+        return cost.register_refusal(target, schedule.threads, meter.registers(blocking))

@@ -7,8 +7,8 @@ from itertools import chain
 from kgen.engines.cost import resident_blocks
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Ends, Run
-from kgen.engines.reductions import geometry as shape
-from kgen.engines.reductions.geometry import Geometry
+from kgen.engines.reductions import blocking as shape
+from kgen.engines.reductions.blocking import Blocking
 from kgen.engines.schedule import Request
 from kgen.model.graph import Node
 from kgen.normal.folds import Fold
@@ -62,20 +62,20 @@ class Meter:
             self._moves[access, run] = cost.move_of(self._request, access, groups, run)
         return self._moves[access, run]
 
-    def registers(self, geometry: Geometry) -> int:
-        schedule, nest = geometry.schedule, self.nest
-        states = geometry.row_run.width * sum(len(fold.start) * fold.dtype.bytes // 4 for fold in self.folds)
-        each = sum(self._move(nest.loads[node], geometry.run).registers for node in self._own_loads)
+    def registers(self, blocking: Blocking) -> int:
+        schedule, nest = blocking.schedule, self.nest
+        states = blocking.row_run.width * sum(len(fold.start) * fold.dtype.bytes // 4 for fold in self.folds)
+        each = sum(self._move(nest.loads[node], blocking.run).registers for node in self._own_loads)
         if self._keep:
             each = max(each, math.ceil(schedule.width * self._held_bytes / 4))
         spare = schedule.width * (len(nest.loads) > 1) + cost.working_registers(nest.varying)
-        addresses = geometry.across * (3 if self._keep else 1)  # along a row, runs are a constant apart
+        addresses = blocking.across * (3 if self._keep else 1)  # along a row, runs are a constant apart
         return cost.BASE_REGISTERS + states + schedule.unroll * (each + addresses) + spare
 
-    def terms(self, geometry: Geometry) -> dict[str, float]:
-        schedule, target = geometry.schedule, geometry.target
+    def terms(self, blocking: Blocking) -> dict[str, float]:
+        schedule, target = blocking.schedule, blocking.target
         is_split = schedule.split > 1 or schedule.atomic
-        terms = self._work(geometry, 1 if is_split else len(self.sweeps)).terms(target)
+        terms = self._work(blocking, 1 if is_split else len(self.sweeps)).terms(target)
         if schedule.cluster > 1:
             terms["cluster"] = _CLUSTER_US * len(self.nest.levels)
             terms["cluster_blocks"] = terms["blocks_bound"] * len(self.nest.levels)
@@ -95,34 +95,34 @@ class Meter:
         values = self._request.values
         return cost.window(self.nest.kept, rows, values) | cost.window(self.nest.reduced, columns, values)
 
-    def _work(self, geometry: Geometry, sweeps: int) -> cost.Work:
+    def _work(self, blocking: Blocking, sweeps: int) -> cost.Work:
         """Of a kernel that makes the first so many sweeps."""
-        schedule, target, nest, values = geometry.schedule, geometry.target, self.nest, self._request.values
+        schedule, target, nest, values = blocking.schedule, blocking.target, self.nest, self._request.values
         reads = [nest.loads[node] for nodes in self._loads[:sweeps] for node in nodes]
         once = list(dict.fromkeys(reads))
         written = [store.access for store in shape.swept_stores(nest)] if sweeps > len(nest.levels) else []
         moved = (once if self._keep else reads) + written
-        moves = [self._move(access, geometry.run) for access in moved]
+        moves = [self._move(access, blocking.run) for access in moved]
 
-        steps = math.ceil(self._columns / (geometry.span * schedule.unroll * schedule.split))
-        run_rows, run_columns = geometry.row_run.width, schedule.width // geometry.row_run.width
-        warp = self._window(target.lanes // geometry.near * run_rows, geometry.near * run_columns)
-        step = self._window(geometry.block_rows, schedule.lanes * run_columns * schedule.unroll)
-        block = self._window(geometry.block_rows, math.ceil(self._columns / (schedule.cluster * schedule.split)))
-        blocks = math.ceil(self._rows / geometry.block_rows) * schedule.cluster * schedule.split
+        steps = math.ceil(self._columns / (blocking.span * schedule.unroll * schedule.split))
+        run_rows, run_columns = blocking.row_run.width, schedule.width // blocking.row_run.width
+        warp = self._window(target.lanes // blocking.near * run_rows, blocking.near * run_columns)
+        step = self._window(blocking.block_rows, schedule.lanes * run_columns * schedule.unroll)
+        block = self._window(blocking.block_rows, math.ceil(self._columns / (schedule.cluster * schedule.split)))
+        blocks = math.ceil(self._rows / blocking.block_rows) * schedule.cluster * schedule.split
 
-        registers = self.registers(geometry)
+        registers = self.registers(blocking)
         resident = min(blocks / target.sm_count, resident_blocks(target, schedule.threads, 0, registers))
         in_hand = resident * cost.sector_bytes([x for x in once if reads.count(x) > 1], block, values)
         missed = 0 if self._keep else min(1, max(0, in_hand - _CACHED_BYTES) / (_EVICTED_BYTES - _CACHED_BYTES))
         read_bytes = cost.memory_bytes(once, values)
 
         levels = nest.levels[:sweeps]
-        each = self.operations[sweeps - 1] + 2 * len(levels) * (geometry.ends == Ends.SHIFTED)
+        each = self.operations[sweeps - 1] + 2 * len(levels) * (blocking.ends == Ends.SHIFTED)
         merge = run_rows * sum(_taking(fold) + len(fold.start) for level in levels for fold in level)
-        meetings = [count for count in (geometry.warps, schedule.cluster) if count > 1]
-        shuffles = sum(math.log2(min(count, geometry.near)) for count in (geometry.near, *meetings))
-        merges = shuffles + sum(1 + math.ceil(count / geometry.near) for count in meetings)
+        meetings = [count for count in (blocking.warps, schedule.cluster) if count > 1]
+        shuffles = sum(math.log2(min(count, blocking.near)) for count in (blocking.near, *meetings))
+        merges = shuffles + sum(1 + math.ceil(count / blocking.near) for count in meetings)
         runs = steps * schedule.unroll
         return cost.Work(
             blocks=blocks,

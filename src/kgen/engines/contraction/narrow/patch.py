@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kgen.emit.addressing import Indices
 from kgen.engines import cost
-from kgen.engines.contraction.epilogue import final_destination, finisher
+from kgen.engines.contraction.epilogue import Finisher, final_destination, finisher
 from kgen.engines.contraction.facts import Facts, facts_of, index_conditions
-from kgen.engines.contraction.narrow.patch_geometry import (
+from kgen.engines.contraction.narrow.patch_blocking import (
     BUNDLE_FILTERS,
     BUNDLE_PITCH,
     ELEMENT_BYTES,
@@ -19,10 +20,10 @@ from kgen.engines.contraction.narrow.patch_geometry import (
     Patch,
     patches,
 )
-from kgen.engines.contraction.narrow.readers import reader
-from kgen.engines.contraction.narrow.stencil_geometry import extents_of, is_depthwise
+from kgen.engines.contraction.narrow.readers import Reader, reader
+from kgen.engines.contraction.narrow.stencil_blocking import extents_of, is_depthwise
 from kgen.engines.contraction.narrow.stencil_lowering import output_form
-from kgen.engines.draft import INDEX_LIMIT, Draft
+from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution, through_filter
@@ -63,7 +64,7 @@ def _candidates(form: Convolution, op: MatrixInstruction, request: Request) -> I
             width = 8 if patch.bundle > 1 else min(facts.out_width, patch.warp_tile[1] // 4, 8)
             resident = cost.resident_blocks(request.target, patch.warps * LANES, patch.shared_bytes, patch.registers)
             slots = max(1, request.target.sm_count * resident // max(1, _columns(patch)))
-            for rounds in request.options("rounds", {max(1, -(-patch.tiles // (slots * waves))) for waves in (2, 8)}):
+            for rounds in request.options("rounds", {max(1, ceil_div(patch.tiles, slots * waves)) for waves in (2, 8)}):
                 terms, lower = (
                     _terms(patch, facts, rounds, resident, width),
                     functools.partial(_lower, patch, op, rounds, resident, width),
@@ -74,23 +75,23 @@ def _candidates(form: Convolution, op: MatrixInstruction, request: Request) -> I
 def _columns(patch: Patch) -> int:
     """The blocks that share one tile's pixels."""
     x = patch.extents
-    return x.phases * -(-x.groups // patch.groups) * -(-x.filters // patch.warp_tile[1])
+    return x.phases * ceil_div(x.groups, patch.groups) * ceil_div(x.filters, patch.warp_tile[1])
 
 
 def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: int) -> dict[str, float]:
     target, threads, (pixels, filters) = facts.target, patch.warps * LANES, patch.warp_tile
-    blocks = _columns(patch) * -(-patch.tiles // rounds)
-    per_sm, waves = -(-blocks // target.sm_count), -(-blocks // (target.sm_count * resident))
-    pieces, loads = -(-patch.pieces // threads), patch.plane_channels // patch.image_width
-    staged = -(-patch.filter_bytes // (8 * threads))
-    jobs, products = patch.groups * -(-patch.pixels // pixels), pixels * filters // (OP_M * OP_N)
+    blocks = _columns(patch) * ceil_div(patch.tiles, rounds)
+    per_sm, waves = ceil_div(blocks, target.sm_count), ceil_div(blocks, target.sm_count * resident)
+    pieces, loads = ceil_div(patch.pieces, threads), patch.plane_channels // patch.image_width
+    staged = ceil_div(patch.filter_bytes, 8 * threads)
+    jobs, products = patch.groups * ceil_div(patch.pixels, pixels), pixels * filters // (OP_M * OP_N)
     gathers = pixels // OP_M * (1 if patch.by_matrices else 8 // patch.plane_channels)
     stores = pixels * min(filters, max(patch.extents.filters, 1)) / LANES / out_width
     job = patch.steps * (gathers * (2 if patch.by_matrices else 4) + products + filters // OP_N + 3) + pixels * 3
     job += int(stores * (8 + out_width * (facts.epilogue_ops + 0.5)))
     filling = pieces * (30 + 5 * loads) + 50
     staging = staged * (30 + 80 // patch.filter_width)
-    alone = staging + rounds * (filling + -(-jobs // (patch.warps * patch.bundle)) * patch.bundle * job)
+    alone = staging + rounds * (filling + ceil_div(jobs, patch.warps * patch.bundle) * patch.bundle * job)
     issued = patch.warps * (staging + rounds * filling) + rounds * jobs * job
     shared: float = jobs * patch.steps * (max(gathers, pixels // 4) + filters // 4 + 1)
     shared += patch.warps * pieces * (4 + 2 * loads) + jobs * stores * 8
@@ -111,6 +112,28 @@ def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: in
         "partial_sectors": (out_width < 4) * facts.out_bytes / target.bytes_per_us,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
     }
+
+
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "contraction/narrow/patch.j2"
+    patch: Patch
+    bundle_pitch: int
+    pitches: list[int]  # the slots between neighbours along each axis
+    pixels_first: bool
+    image: Reader
+    weight: Reader
+    phase_split: list[str]
+    has_tap: list[str]
+    ragged: bool  # some of a step's k may not exist
+    splits: dict[str, list[str]]
+    starts: list[str]
+    extents: list[str]
+    groups: str
+    tiles: str
+    rounds: int
+    mma: str
+    finisher: Finisher
 
 
 def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_width: int, draft: Draft) -> None:
@@ -145,23 +168,17 @@ def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_
     image = Indices(params, {"sample": sliding.images, **places, **own})
     filter_ = Indices(params, {**taps, "filter": sliding.filters, **own})
     indices, main = Indices(params, {"block": blocks, "tile": tiles}), sliding.image.main
-    draft.launch(
-        "patch",
-        "contraction/patch.j2",
-        params,
-        blocks=extent_of(blocks),
-        threads=patch.warps * LANES,
-        shared_bytes=patch.shared_bytes,
+    code = _Code(
         resident_blocks=resident,
         patch=patch,
         bundle_pitch=BUNDLE_PITCH,
-        # The slots between neighbours along each axis.
         pitches=[math.prod(side.slots for side in patch.sides[index + 1 :]) for index in range(len(pairs))],
         pixels_first=main is not None and main.stride(sliding.axes[-1].position) == ONE,
         image=reader(draft, image, "image", sliding.image, along, patch.image_width, patch.copied),
         weight=reader(draft, filter_, "weight", weights, along, patch.filter_width),
         phase_split=filter_.split("phase"),
-        has_tap=[filter_.test(guard) for axis in sliding.axes for guard in axis.tap_guards],
+        has_tap=(has_tap := [filter_.test(guard) for axis in sliding.axes for guard in axis.tap_guards]),
+        ragged=bool(has_tap or patch.terms % OP_K),
         splits={index: indices.split(index) for index in indices.groups},
         starts=[params.count("start", axis.start) for axis in sliding.axes],
         extents=[params.count("pixels", axis.pixel.extent) for axis in sliding.axes],
@@ -170,6 +187,9 @@ def _lower(patch: Patch, op: MatrixInstruction, rounds: int, resident: int, out_
         rounds=rounds,
         mma=draft.instruction("multiply_add", op),
         finisher=finisher(draft, params, final_destination(output), out_width),
+    )
+    draft.launch(
+        "patch", code, params, blocks=extent_of(blocks), threads=patch.warps * LANES, shared_bytes=patch.shared_bytes
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.emit.vectors import run_conditions
-from kgen.engines.contraction.narrow.stencil_geometry import Geometry, rows_of
+from kgen.engines.contraction.narrow.stencil_blocking import Blocking, rows_of
 from kgen.engines.contraction.operands import value_lines
 from kgen.engines.draft import Draft
 from kgen.normal.contraction import Operand
@@ -21,7 +21,7 @@ _MOST_FIXED_STEP = 1 << 13
 
 @dataclass(frozen=True)
 class Reader:
-    """What `contraction/narrow_reader.j2` spells out."""
+    """What `contraction/narrow/reader.j2` spells out."""
 
     name: str
     dtype: DType
@@ -56,27 +56,27 @@ def fixed_step(draft: Draft, access: Access, loop: Loop | None) -> Access:
     return replace(access, offset=Affine({**access.offset.coefficients, loop: lift(value)}, access.offset.constant))
 
 
-def image_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
-    sliding = geometry.form.sliding
+def image_reader(draft: Draft, params: Params, blocking: Blocking) -> Reader:
+    sliding = blocking.form.sliding
     # The kernel skips the taps that a phase lacks.
     outer = [replace(axis, tap_guards=()) for axis in sliding.axes[:-1]]
     image = sliding.image.mapped(lambda access: through_window(access, outer))
     groups = {"row": rows_of(sliding), "tap": sliding.taps[:-1], "group": sliding.groups, "channel": sliding.channels}
     indices = _AlongStrip(params, {**groups, "place": (sliding.axes[-1].position,)}, sliding.axes[-1].position)
-    along = sliding.groups if geometry.depthwise else sliding.channels
-    return reader(draft, indices, "image", image, innermost(along), geometry.image_width)
+    along = sliding.groups if blocking.depthwise else sliding.channels
+    return reader(draft, indices, "image", image, innermost(along), blocking.image_width)
 
 
-def gradient_reader(draft: Draft, params: Params, geometry: Geometry) -> Reader:
-    sliding = geometry.form.sliding
+def gradient_reader(draft: Draft, params: Params, blocking: Blocking) -> Reader:
+    sliding = blocking.form.sliding
     groups = {"row": rows_of(sliding), "group": sliding.groups, "filter": sliding.filters, "place": sliding.pixels[-1:]}
-    along = innermost(sliding.groups if geometry.depthwise else sliding.filters)
+    along = innermost(sliding.groups if blocking.depthwise else sliding.filters)
     indices = _AlongStrip(params, groups, sliding.pixels[-1])
-    return reader(draft, indices, "gradient", sliding.other, along, geometry.other_width)
+    return reader(draft, indices, "gradient", sliding.other, along, blocking.other_width)
 
 
-def filter_reader(draft: Draft, params: Params, geometry: Geometry, taps: Mapping[str, Group]) -> Reader:
-    sliding = geometry.form.sliding
+def filter_reader(draft: Draft, params: Params, blocking: Blocking, taps: Mapping[str, Group]) -> Reader:
+    sliding = blocking.form.sliding
     groups = {**taps, "group": sliding.groups, "filter": sliding.filters, "channel": sliding.channels}
     weights = sliding.other.mapped(lambda access: through_filter(access, sliding.axes))
     return reader(draft, Indices(params, groups), "weight", weights, None, 1)

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts, facts_of
-from kgen.engines.contraction.narrow.stencil_geometry import Geometry, extents_of, geometries
+from kgen.engines.contraction.narrow.stencil_blocking import Blocking, blockings, extents_of
 from kgen.engines.contraction.narrow.stencil_lowering import lower_strips, lower_weight, output_form
 from kgen.engines.contraction.narrow.stencil_terms import block_threads, strips_terms, weight_terms, weight_tiles
 from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
+from kgen.symbolic import ceil_div
 
 _MOST_CHANNELS = 16  # on the narrower side of a group
 
@@ -31,43 +32,45 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
         yield Rejection({}, "a group has channels enough for a tiled engine")
         return
     facts = facts_of(output_form(form), request)
-    for geometry in geometries(form, request):
-        shape: Knobs = {"strip": geometry.strip, "threads": geometry.threads}
-        if reason := geometry.refusal():
+    for blocking in blockings(form, request):
+        shape: Knobs = {"strip": blocking.strip, "threads": blocking.threads}
+        if reason := blocking.refusal():
             yield Rejection(shape, reason)
         else:
-            yield from (_weight_candidates if sums_pixels else _strip_candidates)(geometry, facts, request, shape)
+            yield from (_weight_candidates if sums_pixels else _strip_candidates)(blocking, facts, request, shape)
 
 
 def _strip_candidates(
-    geometry: Geometry, facts: Facts, request: Request, shape: Knobs
+    blocking: Blocking, facts: Facts, request: Request, shape: Knobs
 ) -> Iterator[Candidate | Rejection]:
-    x, (_, columns, channels), (units, _, _) = geometry.extents, geometry.strip, geometry.threads
-    weights = x.row_taps * x.taps * geometry.chunks[2] * channels * columns * units
-    shared_bytes, out_width = weights * geometry.form.accumulator.bytes, min(facts.out_width, columns)
+    x, (_, columns, channels), (units, _, _) = blocking.extents, blocking.strip, blocking.threads
+    weights = x.row_taps * x.taps * blocking.chunks[2] * channels * columns * units
+    shared_bytes, out_width = weights * blocking.form.accumulator.bytes, min(facts.out_width, columns)
     if shared_bytes > facts.target.shared_bytes:
         yield Rejection(shape, "a block's share of the filter does not fit in shared memory")
         return
     for rounds in request.options("rounds", (1, 2, 4, 16)):
-        terms = strips_terms(geometry, facts, request, rounds, shared_bytes, out_width)
-        lower = functools.partial(lower_strips, geometry, rounds, shared_bytes, out_width)
+        terms = strips_terms(blocking, facts, request, rounds, shared_bytes, out_width)
+        lower = functools.partial(lower_strips, blocking, rounds, shared_bytes, out_width)
         yield cost.candidate("stencil", {**shape, "rounds": rounds}, terms, lower)
 
 
 def _weight_candidates(
-    geometry: Geometry, facts: Facts, request: Request, shape: Knobs
+    blocking: Blocking, facts: Facts, request: Request, shape: Knobs
 ) -> Iterator[Candidate | Rejection]:
-    target, (_, columns, channels) = facts.target, geometry.strip
-    shared_bytes = math.prod(geometry.threads) * columns * channels * geometry.form.accumulator.bytes
+    target, (_, columns, channels) = facts.target, blocking.strip
+    shared_bytes = math.prod(blocking.threads) * columns * channels * blocking.form.accumulator.bytes
     if shared_bytes > target.shared_bytes:
         yield Rejection(shape, "its sums do not fit in shared memory")
         return
-    resident = cost.resident_blocks(target, block_threads(geometry, target.lanes), shared_bytes, geometry.registers)
-    rounds = max(1, -(-geometry.strips // geometry.threads[1]))
-    fills = (target.sm_count * resident * waves // max(1, weight_tiles(geometry)) for waves in (1, 2))
-    for parts in request.options("split", sorted({1, *(-(-rounds // -(-rounds // max(1, fill))) for fill in fills)})):
-        terms = weight_terms(geometry, facts, request, parts, shared_bytes)
-        lower = functools.partial(lower_weight, geometry, parts, shared_bytes)
+    resident = cost.resident_blocks(target, block_threads(blocking, target.lanes), shared_bytes, blocking.registers)
+    rounds = max(1, ceil_div(blocking.strips, blocking.threads[1]))
+    fills = (target.sm_count * resident * waves // max(1, weight_tiles(blocking)) for waves in (1, 2))
+    for parts in request.options(
+        "split", sorted({1, *(ceil_div(rounds, ceil_div(rounds, max(1, fill))) for fill in fills)})
+    ):
+        terms = weight_terms(blocking, facts, request, parts, shared_bytes)
+        lower = functools.partial(lower_weight, blocking, parts, shared_bytes)
         yield cost.candidate("stencil_weight", {**shape, "split": parts}, terms, lower)
 
 

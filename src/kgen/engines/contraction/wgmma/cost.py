@@ -3,45 +3,46 @@
 from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import combine_terms
-from kgen.engines.contraction.wgmma.geometry import Geometry
+from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.stores import Store
+from kgen.symbolic import ceil_div
 
 
-def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
-    target, kind, (block_m, block_n, block_k) = facts.target, geometry.arithmetic, geometry.tile
-    steps, jobs = -(-facts.k // (block_k * parts)), tiles * parts
-    waves = -(-jobs // target.sm_count)
+def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
+    target, kind, (block_m, block_n, block_k) = facts.target, blocking.arithmetic, blocking.tile
+    steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
+    waves = ceil_div(jobs, target.sm_count)
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     multiplying = waves * steps * 2 * block_m * block_n * block_k * kind.products / rate
-    loaded = waves * steps * (geometry.a.loaded_bytes + geometry.b.loaded_bytes / geometry.cluster)
+    loaded = waves * steps * (blocking.a.loaded_bytes + blocking.b.loaded_bytes / blocking.cluster)
     # Instructions that each of a warp's threads spends on one tile's epilogue.
     per_element = (
         facts.epilogue_ops * (parts == 1)
         + {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "staged": 2 + 14 / store.width}[store.kind]
     )
     # A store that is not contiguous along n splits its index into loops for every element.
-    per_element += 12 * (len(geometry.wiring.form.n) > 1 and parts == 1) / store.width
+    per_element += 12 * (len(blocking.wiring.form.n) > 1 and parts == 1) / store.width
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
-    exposed = 1 if geometry.pingpong else waves
-    slabs = geometry.slabs(stages, store, target.shared_bytes)
-    buffered = (slabs + geometry.held_slabs(store, slabs)) * store.slab_bytes * 4 * geometry.sharing
-    tile_bytes = block_m * block_n * (4 if parts > 1 else geometry.wiring.form.epilogue.stores[0].dtype.bytes)
+    exposed = 1 if blocking.pingpong else waves
+    slabs = blocking.slabs(stages, store, target.shared_bytes)
+    buffered = (slabs + blocking.held_slabs(store, slabs)) * store.slab_bytes * 4 * blocking.sharing
+    tile_bytes = block_m * block_n * (4 if parts > 1 else blocking.wiring.form.epilogue.stores[0].dtype.bytes)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
-    gathered = sum(slot.rows * block_k for slot in geometry.gathering)
-    feeds = (geometry.wiring.a, geometry.wiring.b)
+    gathered = sum(slot.rows * block_k for slot in blocking.gathering)
+    feeds = (blocking.wiring.a, blocking.wiring.b)
     return {
         "launch": 2.5,
-        "cluster": 0.3 * (geometry.cluster > 1),
+        "cluster": 0.3 * (blocking.cluster > 1),
         # With half of shared memory or less, a block can start while the kernel before it ends.
         "late_start": 0.5
-        * (2 * geometry.shared_bytes(stages, store, slabs) > target.shared_bytes or geometry.consumers == 2),
+        * (2 * blocking.shared_bytes(stages, store, slabs) > target.shared_bytes or blocking.consumers == 2),
         "scattered": waves * ending * (store.kind == "direct" and store.width == 1) / 4,
-        "first_step": geometry.stage_bytes / 60e3,
+        "first_step": blocking.stage_bytes / 60e3,
         "ending": exposed * ending,
         # Stores that the consumers must wait for, at one SM's share of the write rate.
         "draining": exposed * undrained_bytes / 25e3,
         "tile_changes": exposed * 0.2,
-        "ending_alone": ending * (geometry.sharing == 1),
+        "ending_alone": ending * (blocking.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
         "operand_energy": multiplying * 4 / block_n,
         "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
@@ -51,7 +52,7 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         * kind.split
         * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
         / cost.CYCLES_PER_US,
-        "alone_bound": (geometry.consumers == 1) * (multiplying + waves * steps * kind.split * 0.3),
+        "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * kind.split * 0.3),
         "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
         "ending_bound": waves * ending,
         "latency_bound": waves * steps / (stages - 1) * 0.7,
@@ -64,27 +65,27 @@ def terms_of(geometry: Geometry, facts: Facts, store: Store, stages: int, parts:
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **combine_terms(facts, parts),
-        **(_window_terms(geometry, facts, waves * steps, parts) or _line_terms(geometry, facts, waves * steps)),
+        **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
 
 
-def _line_terms(geometry: Geometry, facts: Facts, steps: int) -> dict[str, float]:
+def _line_terms(blocking: Blocking, facts: Facts, steps: int) -> dict[str, float]:
     """A line of a box that straddles two cache lines costs TMA as much as two. `steps` are those of one SM."""
     lines = straddling = 0.0
-    for slot, feed, layout in ((geometry.a, geometry.wiring.a, facts.a), (geometry.b, geometry.wiring.b, facts.b)):
+    for slot, feed, layout in ((blocking.a, blocking.wiring.a, facts.a), (blocking.b, blocking.wiring.b, facts.b)):
         count = steps * slot.lines * slot.boxes * slot.planes / slot.cluster / cost.CYCLES_PER_US
-        count *= slot not in geometry.gathering
+        count *= slot not in blocking.gathering
         ragged_pitch = not feed.pack_bytes and layout.pitch_bytes % slot.line_bytes != 0
         lines += count
         straddling += count * (ragged_pitch or (not slot.k_major and slot.rows % slot.line_elements != 0))
     return {"lines_bound": 2 * (lines + straddling), "straddled_bound": 4 * straddling, "straddling": straddling / 2}
 
 
-def _window_terms(geometry: Geometry, facts: Facts, steps: int, parts: int) -> dict[str, float]:
+def _window_terms(blocking: Blocking, facts: Facts, steps: int, parts: int) -> dict[str, float]:
     """What a convolution's loads cost beyond a matrix's. `steps` are those of one SM."""
-    if not (windows := geometry.wiring.windows):
+    if not (windows := blocking.wiring.windows):
         return {}
-    image, other = (geometry.a, geometry.b) if windows.operand == "a" else (geometry.b, geometry.a)
+    image, other = (blocking.a, blocking.b) if windows.operand == "a" else (blocking.b, blocking.a)
     rows = (facts.m if windows.operand == "a" else facts.n) if image.k_major else image.rows
     other_straddles = not other.k_major and other.rows % other.line_elements != 0
     image_us, other_us = (steps * x.lines * x.boxes * x.planes / cost.CYCLES_PER_US for x in (image, other))

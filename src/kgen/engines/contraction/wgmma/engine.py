@@ -4,19 +4,20 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kgen.engines import cost
-from kgen.engines.contraction.epilogue import finisher
+from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
-from kgen.engines.contraction.split import combine, destination
+from kgen.engines.contraction.split import combine, destination, without_empty_parts
 from kgen.engines.contraction.wgmma.arithmetic import SPLIT_PRODUCTS, Arithmetic, arithmetic_of
+from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.cost import terms_of
 from kgen.engines.contraction.wgmma.feeds import Wiring
-from kgen.engines.contraction.wgmma.geometry import Geometry
 from kgen.engines.contraction.wgmma.loaders import LOADERS, loaders
 from kgen.engines.contraction.wgmma.row_sums import row_sums, row_sums_refusal
 from kgen.engines.contraction.wgmma.stores import Store, store_of, tma_store
-from kgen.engines.draft import INDEX_LIMIT, Draft
+from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
@@ -38,20 +39,20 @@ def _tiles(facts: Facts, arithmetic: Arithmetic, wiring: Wiring) -> list[tuple[i
     heights = [side for side in (64, 128, 256) if side < 2 * facts.m or side == 64]
     # Of the widths that need equally many tiles, only the narrowest is of use.
     widths = {
-        -(-facts.n // side): side for side in reversed(_WIDTHS) if side % wiring.box_rows.get("b", 1) == 0
+        ceil_div(facts.n, side): side for side in reversed(_WIDTHS) if side % wiring.box_rows.get("b", 1) == 0
     }.values()
     spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
     least = min(64 * 128, spare, 64 * max(widths))
     return [(m, n, block_k) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
 
 
-def _geometries(
+def _blockings(
     wiring: Wiring, arithmetic: Arithmetic, facts: Facts, request: Request
-) -> Iterator[tuple[Geometry, int]]:
+) -> Iterator[tuple[Blocking, int]]:
     """Each with its count of tiles."""
     sms = facts.target.sm_count
     for tile in request.options("tile", _tiles(facts, arithmetic, wiring)):
-        rows, columns = -(-facts.m // tile[0]), -(-facts.n // tile[1])
+        rows, columns = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1])
         many = facts.batch * rows * columns > sms
         for pingpong in request.options("pingpong", YES_NO if many and not arithmetic.promotes else ("no",)):
             consumers = request.options("consumers", (2,) if pingpong == "yes" or tile[0] % 128 == 0 else (1,))
@@ -59,20 +60,20 @@ def _geometries(
                 "cluster", (1, 2) if (rows % 2 == 0 or rows > 16) and facts.k > 2 * tile[2] else (1,)
             )
             for count, cluster in itertools.product(consumers, clusters):
-                tiles = facts.batch * -(-rows // cluster) * cluster * columns
-                yield Geometry(wiring, arithmetic, tile, count, pingpong == "yes", cluster), tiles
+                tiles = facts.batch * ceil_div(rows, cluster) * cluster * columns
+                yield Blocking(wiring, arithmetic, tile, count, pingpong == "yes", cluster), tiles
 
 
 def _splits(tiles: int, steps: int, sms: int) -> list[int]:
     """No split, and the two that fill their waves best, if they gain anything."""
 
     def length(total: int) -> int:
-        return -(-tiles * total // sms) * (-(-steps // total) + _STEPS_PER_PART * (total > 1))
+        return ceil_div(tiles * total, sms) * (ceil_div(steps, total) + _STEPS_PER_PART * (total > 1))
 
     if tiles > 4 * sms:
         return [1]
     fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in range(1, 9))
-    totals = sorted({-(-steps // -(-steps // total)) for total in fills if total > 1})
+    totals = sorted({without_empty_parts(total, steps) for total in fills if total > 1})
     return [1, *sorted((total for total in totals if length(total) < length(1)), key=length)[:2]]
 
 
@@ -100,85 +101,102 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
             )
         for wiring in wirings:
             facts = facts_of(wiring.form, request)
-            for geometry, tiles in _geometries(wiring, arithmetic, facts, request):
-                yield from _candidates(geometry, tiles, facts, request, swap)
+            for blocking, tiles in _blockings(wiring, arithmetic, facts, request):
+                yield from _candidates(blocking, tiles, facts, request, swap)
 
 
 def _candidates(
-    geometry: Geometry, tiles: int, facts: Facts, request: Request, swap: str
+    blocking: Blocking, tiles: int, facts: Facts, request: Request, swap: str
 ) -> Iterator[Candidate | Rejection]:
     shape: Knobs = {
-        "tile": geometry.tile,
-        "consumers": geometry.consumers,
-        "pingpong": YES_NO[geometry.pingpong],
-        "cluster": geometry.cluster,
+        "tile": blocking.tile,
+        "consumers": blocking.consumers,
+        "pingpong": YES_NO[blocking.pingpong],
+        "cluster": blocking.cluster,
         "swap": swap,
-        **geometry.wiring.knobs,
+        **blocking.wiring.knobs,
     }
-    if reason := geometry.refusal():
+    if reason := blocking.refusal():
         yield Rejection(shape, reason)
         return
     available = facts.target.shared_bytes
-    for parts in request.options("split", _splits(tiles, -(-facts.k // geometry.tile[2]), facts.target.sm_count)):
-        store = store_of(geometry.wiring.form, facts, request, geometry.tile[1], parts)
+    for parts in request.options("split", _splits(tiles, ceil_div(facts.k, blocking.tile[2]), facts.target.sm_count)):
+        store = store_of(blocking.wiring.form, facts, request, blocking.tile[1], parts)
         slabs = 2 if store.kind == "tma" else 1
         # A block that has only one tile, and a small one, is bound by how much it can have in flight.
-        steps = -(-facts.k // (geometry.tile[2] * parts))
+        steps = ceil_div(facts.k, blocking.tile[2] * parts)
         deepest = max(_STAGES, min(steps, 2 * _STAGES)) if tiles * parts <= facts.target.sm_count else _STAGES
-        fitting = (x for x in range(deepest, 2, -1) if geometry.shared_bytes(x, store, slabs) <= available)
+        fitting = (x for x in range(deepest, 2, -1) if blocking.shared_bytes(x, store, slabs) <= available)
         for stages in request.options("stages", sorted({(most := next(fitting, 2)), min(most, _STAGES)})):
             knobs: Knobs = {**shape, "stages": stages, "split": parts}
-            if reason := row_sums_refusal(geometry.wiring.form, store, parts, swap):
+            if reason := row_sums_refusal(blocking.wiring.form, store, parts, swap):
                 yield Rejection(knobs, reason)
             elif stages < 2:
                 yield Rejection(knobs, "its ring has at least 2 stages")
-            elif (needed := geometry.shared_bytes(stages, store, slabs)) > available:
+            elif (needed := blocking.shared_bytes(stages, store, slabs)) > available:
                 yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
             else:
-                terms = terms_of(geometry, facts, store, stages, parts, tiles)
+                terms = terms_of(blocking, facts, store, stages, parts, tiles)
                 yield cost.candidate(
-                    "im2col" if geometry.wiring.windows else "wgmma",
+                    "im2col" if blocking.wiring.windows else "wgmma",
                     knobs,
                     terms,
-                    functools.partial(_lower, geometry, facts, store, stages, parts),
+                    functools.partial(_lower, blocking, facts, store, stages, parts),
                 )
 
 
-def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
-    form, kind, (block_m, block_n, block_k) = geometry.wiring.form, geometry.arithmetic, geometry.tile
+@dataclass(frozen=True)
+class _Code(KernelCode):
+    template = "contraction/wgmma/kernel.j2"
+    blocking: Blocking
+    stages: int
+    store: Store
+    slabs: int
+    slab_count: int
+    held: int
+    products: object
+    wgmma: str
+    feeds: object
+    walk: object
+    parts: int
+    slab_store: object
+    steps: str
+    counts: dict[str, str]
+    matrix: str
+    part: str
+    band: str
+    row_sums: object
+    finisher: Finisher
+
+
+def _lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
+    form, kind, (block_m, block_n, block_k) = blocking.wiring.form, blocking.arithmetic, blocking.tile
     engine = "wgmma_bf16x6" if kind.split else "wgmma"
-    begin(draft, form, engine, geometry.tile, parts * stages)
+    begin(draft, form, engine, blocking.tile, parts * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
     sums = destination(draft, form, parts)
-    params = draft.params([*sums.accesses, *(form.accesses if geometry.gathering else ())])
-    feeds = [geometry.wiring.a.lower(draft, params, geometry.a), geometry.wiring.b.lower(draft, params, geometry.b)]
-    rows, columns = ceil_div(extent_of(form.m), block_m * geometry.cluster), ceil_div(extent_of(form.n), block_n)
-    band = maximum(1, minimum(rows, math.ceil(_BAND_ROWS / (block_m * geometry.cluster))))
+    params = draft.params([*sums.accesses, *(form.accesses if blocking.gathering else ())])
+    feeds = [blocking.wiring.a.lower(draft, params, blocking.a), blocking.wiring.b.lower(draft, params, blocking.b)]
+    rows, columns = ceil_div(extent_of(form.m), block_m * blocking.cluster), ceil_div(extent_of(form.n), block_n)
+    band = maximum(1, minimum(rows, math.ceil(_BAND_ROWS / (block_m * blocking.cluster))))
     jobs = rows * columns * extent_of(form.batch) * parts
     draft.require([jobs.at_most(INDEX_LIMIT)])
-    slabs = geometry.slabs(stages, store, facts.target.shared_bytes)
+    slabs = blocking.slabs(stages, store, facts.target.shared_bytes)
     operand_type = kind.b_type if kind.split else kind.a_type
-    transposed = (not (geometry.a.k_major or kind.split), not geometry.b.k_major)
+    transposed = (not (blocking.a.k_major or kind.split), not blocking.b.k_major)
     instruction = WarpgroupInstruction(block_n, operand_type, kind.b_type, form.accumulator, kind.split, *transposed)
     divisors = {"batch": extent_of(form.batch), "matrix_tiles": rows * columns, "band_tiles": band * columns}
-    draft.launch(
-        "wgmma",
-        "contraction/wgmma.j2",
-        params,
-        blocks=minimum(jobs, SM_COUNT // geometry.cluster) * geometry.cluster,
-        threads=geometry.threads,
-        shared_bytes=geometry.shared_bytes(stages, store, slabs),
-        cluster=geometry.cluster,
-        geometry=geometry,
+    code = _Code(
+        blocking=blocking,
         stages=stages,
         store=store,
         slabs=slabs,
-        slab_count=geometry.blocks_m * block_n // store.columns,
-        held=geometry.held_slabs(store, slabs),
+        slab_count=blocking.blocks_m * block_n // store.columns,
+        held=blocking.held_slabs(store, slabs),
         products=SPLIT_PRODUCTS,
         wgmma=draft.instruction("multiply_add", instruction),
         feeds=feeds,
-        walk=geometry.wiring.walk and geometry.wiring.walk.lower(params),
+        walk=blocking.wiring.walk and blocking.wiring.walk.lower(params),
         parts=parts,
         slab_store=tma_store(draft, params, form, facts, store) if store.kind == "tma" else None,
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
@@ -191,6 +209,15 @@ def _lower(geometry: Geometry, facts: Facts, store: Store, stages: int, parts: i
         band=params.quotient("within", "band_tiles", divisors["band_tiles"]),
         row_sums=row_sums(draft, params, form, store.width, columns),
         finisher=finisher(draft, params, sums, store.width, stores=store.kind != "tma"),
+    )
+    draft.launch(
+        "wgmma",
+        code,
+        params,
+        blocks=minimum(jobs, SM_COUNT // blocking.cluster) * blocking.cluster,
+        threads=blocking.threads,
+        shared_bytes=blocking.shared_bytes(stages, store, slabs),
+        cluster=blocking.cluster,
     )
     combine(draft, form, sums, parts)
 

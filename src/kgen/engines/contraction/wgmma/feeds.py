@@ -45,7 +45,7 @@ class Walk(Protocol):
     """A way through k that is not a plain count, and whose length may differ from tile to tile."""
 
     def lower(self, params: Params) -> object:
-        """What `contraction/wgmma_walk.j2` spells out."""
+        """What `contraction/wgmma/im2col/walk.j2` spells out."""
 
 
 @dataclass(frozen=True)

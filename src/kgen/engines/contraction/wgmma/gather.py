@@ -20,7 +20,7 @@ from kgen.normal.loops import Group
 
 @dataclass(frozen=True)
 class GatherCode(FeedCode):
-    """What `contraction/wgmma_gather.j2` spells out."""
+    """What `contraction/wgmma/gather.j2` spells out."""
 
     reader: Reader
 

@@ -15,7 +15,7 @@ from kgen.symbolic import ZERO, Int
 
 @dataclass(frozen=True)
 class RowSumsCode:
-    """What `contraction/wgmma_row_sums.j2` spells out."""
+    """What `contraction/wgmma/row_sums.j2` spells out."""
 
     terms: list[str]  # these declare `term0` and so on
     declarations: list[str]

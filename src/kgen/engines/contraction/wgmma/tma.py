@@ -7,7 +7,7 @@ from functools import cached_property
 
 from kgen.normal.loops import Access, Group, extent_of, innermost
 from kgen.plan import Pointer, TensorMap
-from kgen.symbolic import ZERO, Int, lift
+from kgen.symbolic import ZERO, Int, ceil_div, lift, round_up
 from kgen.tables.dtypes import DType
 
 SWIZZLE_BYTES = 128
@@ -44,7 +44,7 @@ class Slot:
 
     @property
     def boxes(self) -> int:
-        return -(-(self.block_k if self.k_major else self.rows) // self.line_elements)
+        return ceil_div(self.block_k if self.k_major else self.rows, self.line_elements)
 
     @property
     def box_bytes(self) -> int:
@@ -60,7 +60,7 @@ class Slot:
 
     @cached_property
     def bytes(self) -> int:
-        return -(-self.loaded_bytes // SWIZZLE_PERIOD) * SWIZZLE_PERIOD
+        return round_up(self.loaded_bytes, SWIZZLE_PERIOD)
 
     @property
     def descriptor(self) -> str:

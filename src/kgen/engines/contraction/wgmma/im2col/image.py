@@ -11,7 +11,7 @@ from kgen.engines.draft import Draft
 from kgen.normal.loops import Affine, Group, Loop, extent_of
 from kgen.normal.windows import Axis
 from kgen.plan import Im2col
-from kgen.symbolic import ONE, ZERO, Int, Values, lift, round_up
+from kgen.symbolic import ONE, ZERO, Int, Values, ceil_div, lift, round_up
 
 _FIELD_BITS = {1: 16, 2: 8, 3: 5}  # of each corner and tap offset, by the count of spatial axes
 _MAX_STRIDE = 8
@@ -36,7 +36,7 @@ def inside_share(axis: Axis, values: Values) -> float:
     sizes = (axis.pixel.extent, axis.tap.extent, axis.position.extent, axis.stride, axis.dilation, axis.start)
     pixels, taps, positions, stride, dilation, start = (size(values) for size in sizes)
     firsts = range(start, start + taps * dilation, dilation)
-    inside = (min(pixels, -((first - positions) // stride)) - max(0, -(first // stride)) for first in firsts)
+    inside = (min(pixels, ceil_div(positions - first, stride)) - max(0, ceil_div(-first, stride)) for first in firsts)
     return sum(max(0, count) for count in inside) / (pixels * taps)
 
 

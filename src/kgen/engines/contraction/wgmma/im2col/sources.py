@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from kgen.engines.contraction.facts import Layout, layout_of
 from kgen.engines.contraction.wgmma.feeds import stored_as
-from kgen.engines.contraction.wgmma.pack import pack, pack_cost
+from kgen.engines.contraction.wgmma.pack import LINE_ALIGNMENT, pack, pack_cost
 from kgen.engines.contraction.wgmma.tma import Slot, map_conditions
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Affine, Group, Loop, Merger, extent_of, without_units
-from kgen.symbolic import ONE, Int
+from kgen.symbolic import ONE, Int, round_up
 from kgen.tables.dtypes import DType
 
 
@@ -96,7 +96,7 @@ def packing_of(operand: Operand, groups: tuple[Group, Group, Group], element_byt
     batch, rows, line = (merger.group(without_units(group)) for group in groups)
     operand = operand.mapped(merger.access)
     layout = layout_of(operand, rows, line, request)
-    line_bytes = -(-extent_of(line)(request.values) * element_bytes // 64) * 64
+    line_bytes = round_up(extent_of(line)(request.values) * element_bytes, LINE_ALIGNMENT)
     written = extent_of(batch + rows)(request.values) * line_bytes
     return Packing(
         *groups,

@@ -24,7 +24,7 @@ class _TapRange:
 
 @dataclass(frozen=True)
 class WalkCode:
-    """What `contraction/wgmma_walk.j2` spells out."""
+    """What `contraction/wgmma/im2col/walk.j2` spells out."""
 
     channels: str
     declarations: list[str]

@@ -8,11 +8,12 @@ from functools import cached_property
 
 from kgen.emit.vectors import widest_run
 from kgen.engines.contraction.grid import power_of_two
-from kgen.engines.contraction.narrow.stencil_geometry import MOST_STEP, Extents, even_share, extents_of
+from kgen.engines.contraction.narrow.stencil_blocking import MOST_STEP, Extents, even_share, extents_of
 from kgen.engines.contraction.operands import can_copy
 from kgen.engines.schedule import Request
 from kgen.normal.convolution import Convolution
 from kgen.normal.loops import extent_of, innermost
+from kgen.symbolic import ceil_div
 
 OP_M, OP_N, OP_K = 16, 8, 16
 LANES, ELEMENT_BYTES, ZERO_BYTES = 32, 2, 16
@@ -37,7 +38,7 @@ class Side:
 
     @property
     def slots(self) -> int:
-        return -(-self.places // self.interleave) * self.interleave
+        return ceil_div(self.places, self.interleave) * self.interleave
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Patch:
     @property
     def planes(self) -> int:
         """For each group."""
-        return max(1, -(-self.extents.channels // self.plane_channels))
+        return max(1, ceil_div(self.extents.channels, self.plane_channels))
 
     @property
     def place_bytes(self) -> int:
@@ -81,7 +82,7 @@ class Patch:
         """From one plane to the next. Narrow planes lie apart, padded so that a place's fall in different banks."""
         if self.by_matrices:
             return 16
-        return -(-self.slots * self.place_bytes // 128) * 128 + max(16, 128 // power_of_two(self.groups))
+        return ceil_div(self.slots * self.place_bytes, 128) * 128 + max(16, 128 // power_of_two(self.groups))
 
     @property
     def slots(self) -> int:
@@ -112,7 +113,9 @@ class Patch:
     @property
     def batch(self) -> int:
         """The pieces that a thread reads before it stores any, unless they are copied."""
-        return even_share(-(-self.pieces // (self.warps * LANES)), min(8, 32 * self.image_width // self.plane_channels))
+        return even_share(
+            ceil_div(self.pieces, self.warps * LANES), min(8, 32 * self.image_width // self.plane_channels)
+        )
 
     @property
     def terms(self) -> int:
@@ -120,7 +123,7 @@ class Patch:
 
     @cached_property
     def steps(self) -> int:
-        return -(-self.terms // OP_K)
+        return ceil_div(self.terms, OP_K)
 
     @property
     def unrolled(self) -> int:
@@ -130,7 +133,7 @@ class Patch:
 
     @property
     def table_bytes(self) -> int:
-        return -(-self.steps * OP_K // self.plane_channels // 4) * 16
+        return ceil_div(self.steps * OP_K // self.plane_channels, 4) * 16
 
     @property
     def filter_bytes(self) -> int:
@@ -147,7 +150,7 @@ class Patch:
 
     @property
     def tiles(self) -> int:
-        return self.images * math.prod(-(-side.pixels // side.tile) for side in self.sides)
+        return self.images * math.prod(ceil_div(side.pixels, side.tile) for side in self.sides)
 
     @property
     def registers(self) -> int:

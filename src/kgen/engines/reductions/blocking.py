@@ -29,7 +29,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Blocking:
     schedule: Schedule
     target: Target
     across: bool  # memory runs across the rows, so runs and neighbouring threads do too

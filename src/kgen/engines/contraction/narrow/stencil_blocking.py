@@ -11,6 +11,7 @@ from kgen.engines.schedule import Request
 from kgen.normal.contraction import Operand
 from kgen.normal.convolution import Convolution, Sliding
 from kgen.normal.loops import Group, extent_of, innermost
+from kgen.symbolic import ceil_div
 
 Triple = tuple[int, int, int]
 _PIXELS = (1, 2, 4, 7, 8, 14)
@@ -48,7 +49,7 @@ def rows_of(sliding: Sliding) -> Group:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Blocking:
     form: Convolution
     extents: Extents
     strip: Triple  # a thread's pixels, columns and channels. Columns are filters or, if it is depthwise, groups.
@@ -92,8 +93,8 @@ class Geometry:
         """How many threads' shares the groups, the filters and the channels make."""
         x, (_, columns, channels) = self.extents, self.strip
         if self.depthwise:
-            return -(-x.groups // columns), 1, 1
-        return x.groups, -(-x.filters // columns), -(-x.channels // channels)
+            return ceil_div(x.groups, columns), 1, 1
+        return x.groups, ceil_div(x.filters, columns), ceil_div(x.channels, channels)
 
     @property
     def units(self) -> int:
@@ -101,7 +102,7 @@ class Geometry:
 
     @property
     def strips(self) -> int:
-        return self.extents.rows * -(-self.extents.pixels // self.strip[0])
+        return self.extents.rows * ceil_div(self.extents.pixels, self.strip[0])
 
     @property
     def registers(self) -> int:
@@ -133,10 +134,10 @@ def is_depthwise(sliding: Sliding) -> bool:
 
 
 def _registers(operand: Operand, count: int, width: int) -> int:
-    return count // width * -(-width * operand.dtype.bytes // 4)
+    return count // width * ceil_div(width * operand.dtype.bytes, 4)
 
 
-def geometries(form: Convolution, request: Request) -> Iterator[Geometry]:
+def blockings(form: Convolution, request: Request) -> Iterator[Blocking]:
     sliding, extents = form.sliding, extents_of(form.sliding, request)
     depthwise = is_depthwise(sliding)
     along = (sliding.groups, sliding.groups) if depthwise else (sliding.channels, sliding.filters)
@@ -147,9 +148,9 @@ def geometries(form: Convolution, request: Request) -> Iterator[Geometry]:
     columns = _powers(extents.groups if depthwise else extents.filters, 8 if depthwise else 16, 3)
     pixels = [x for x in _PIXELS if x <= power_of_two(extents.pixels) and (x % 7 or extents.pixels % x == 0)]
     for strip in request.options("strip", itertools.product(pixels, [*columns], _powers(extents.channels, 8, 3))):
-        units = Geometry(form, extents, strip, (1, 1, 1), (image, other)).units
+        units = Blocking(form, extents, strip, (1, 1, 1), (image, other)).units
         for threads in request.options("threads", _thread_grids(units, extents.row_taps if sliding.sums_pixels else 1)):
-            yield Geometry(form, extents, strip, threads, (image, other))
+            yield Blocking(form, extents, strip, threads, (image, other))
 
 
 def _powers(extent: int, most: int, count: int) -> list[int]:
@@ -167,4 +168,4 @@ def _thread_grids(units: int, row_taps: int) -> list[Triple]:
 
 def even_share(total: int, most: int) -> int:
     """The size of the fewest equal parts that are no larger than `most`."""
-    return -(-max(total, 1) // -(-max(total, 1) // most))
+    return ceil_div(max(total, 1), ceil_div(max(total, 1), most))

@@ -8,6 +8,7 @@ from kgen.engines.contraction.grid import power_of_two
 from kgen.engines.contraction.multipliers import WIDEST_READ, Multiplier
 from kgen.engines.contraction.operands import can_copy
 from kgen.normal.contraction import Operand
+from kgen.symbolic import ceil_div, round_up
 from kgen.tables.targets import Target
 
 _BANK_CYCLE = 256  # bytes after which the banks repeat, on the chip that has the most
@@ -22,7 +23,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Stage:
+class OperandTile:
     k_major: bool  # as in global memory
     placement: Placement
     width: int  # elements in one load
@@ -41,7 +42,7 @@ class Stage:
         return self.placement.bytes
 
 
-def stage_of(
+def operand_tile(
     target: Target,
     multiplier: Multiplier,
     operand: Operand,
@@ -49,7 +50,7 @@ def stage_of(
     tile: tuple[int, int],  # rows and k
     warp_tile: tuple[int, int],
     threads: int,
-) -> Stage:
+) -> OperandTile:
     size, op = operand.dtype.bytes, multiplier.instruction
     fast, slow = reversed(tile) if layout.k_major else tile
     if op is None or target.has("ldmatrix"):
@@ -61,14 +62,16 @@ def stage_of(
         placement = _skewed(*tile, size, op.a.count * multiplier.repeats(warp_tile[1]), row_run, op.m)
     width = min(layout.width, fast & -fast, placement.widest_store // size)
     copied = target.has("cp_async") and can_copy(operand, width)
-    loads, words = -(-fast * slow // (width * threads)), width * size / 4
+    loads, words = ceil_div(fast * slow, width * threads), width * size / 4
     # AMD's compiler keeps each load's address, and its place in each window, for the whole loop.
     kept = 1.5 + max((len(access.guards) for access in operand.loads.values()), default=0)
     each = 0.5 if copied else max(1.25, words) if target.dialect == "cuda" else max(1, words) + kept
-    return Stage(layout.k_major, placement, width, loads, copied, size, loads * each)
+    return OperandTile(layout.k_major, placement, width, loads, copied, size, loads * each)
 
 
-def turned_stage(operand: Operand, layout: Layout, tile: tuple[int, int], threads: int, copied: bool) -> Stage | None:
+def turned_tile(
+    operand: Operand, layout: Layout, tile: tuple[int, int], threads: int, copied: bool
+) -> OperandTile | None:
     """For FMA, which then holds one k of its rows at a time instead of four: about a tenth faster on large tiles.
 
     It is copied element by element, or goes through registers in vectors where there are registers to spare.
@@ -81,12 +84,12 @@ def turned_stage(operand: Operand, layout: Layout, tile: tuple[int, int], thread
         return None
     pitch, loads = 4 * rows + 16, rows * block_k // (width * threads)
     placement = Placement(f"k * {pitch} + row * 4", block_k * pitch, 4)
-    return Stage(True, placement, width, loads, width == 1, 4, 0 if width == 1 else loads * width, turned=True)
+    return OperandTile(True, placement, width, loads, width == 1, 4, 0 if width == 1 else loads * width, turned=True)
 
 
 def _padded(fast: int, slow: int, size: int, k_major: bool, fragments: bool) -> Placement:
     # Four lanes read a line's f64 elements side by side.
-    pitch = -(-fast * size // 16) * 16 + (16 if size < 4 or (k_major and not (fragments and size == 8)) else 32)
+    pitch = round_up(fast * size, 16) + (16 if size < 4 or (k_major and not (fragments and size == 8)) else 32)
     return Placement(f"row * {pitch} + k * {size}" if k_major else f"k * {pitch} + row * {size}", slow * pitch, 32)
 
 
@@ -97,7 +100,7 @@ def _in_planes(rows: int, block_k: int, size: int) -> Placement:
     AMD's chips serve a 16-byte read to four lanes of an even plane and four of the next together; those two planes
     agree on which half of the eight a row is in.
     """
-    per_plane, planes = WIDEST_READ // size, -(-block_k * size // WIDEST_READ)
+    per_plane, planes = WIDEST_READ // size, ceil_div(block_k * size, WIDEST_READ)
     plane = f"k / {per_plane}"
     permuted = f"(row ^ {plane} * {max(1, 8 // power_of_two(planes))} % 8)"
     offset = f"({plane} * {rows} + {permuted}) * {WIDEST_READ} + k % {per_plane} * {size}"

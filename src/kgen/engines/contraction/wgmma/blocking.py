@@ -14,7 +14,7 @@ _OTHER_REGISTERS = 36
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Blocking:
     wiring: Wiring
     arithmetic: Arithmetic
     tile: tuple[int, int, int]
