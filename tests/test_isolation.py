@@ -60,6 +60,30 @@ def test_an_ended_build_leaves_no_process_and_keeps_what_is_finished(faulty, tmp
         assert (again.status, again.compiled, again.of("reused")) == (0, set(), {"fine": True})
 
 
+SLOW_COMPILER = """
+[ "$1" = --version ] && exit
+sleep 300 &
+echo $$ $! > started
+wait
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_ended_build_takes_its_own_compiler_with_it(faulty, tmp_path, monkeypatch, ending):
+    """The build's first process compiles the emulator itself, outside any worker's process group."""
+    with project(tmp_path, small_kernel("fine")):
+        Path("compiler").write_text(SLOW_COMPILER)
+        monkeypatch.setenv("CXX", "sh compiler")
+        process, started = faulty.start(*build_arguments()), Path("started")
+        try:
+            wait_until(lambda: started.exists() and started.read_text().endswith("\n"), 60)
+            compilers = [psutil.Process(int(pid)) for pid in started.read_text().split()]
+            process.send_signal(ending)
+        finally:
+            finish(process, 60)
+        wait_until(lambda: not any(map(is_alive, compilers)), 10)
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

@@ -14,6 +14,7 @@ from kgen.errors import Error, Failure
 from kgen.plan import Instance
 from kgen.resources import data_dir
 from kgen.toolchain import cache
+from kgen.toolchain.tether import run_tethered
 
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-w")
 # An instance finds the emulator's functions in the process that loads it.
@@ -47,7 +48,7 @@ def _library(text: str, flags: tuple[str, ...]) -> Path:
         with tempfile.TemporaryDirectory() as folder:
             output, include = Path(folder) / "library.so", data_dir("templates") / "emulator"
             command = [*_command(), *_FLAGS, *flags, f"-I{include}", "-x", "c++", "-", "-o", str(output)]
-            result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+            result = run_tethered(command, text)
             if result.returncode:
                 raise Failure(f"the host's compiler refused the source:\n{result.stderr.strip()[:4000]}")
             return output.read_bytes(), {}
