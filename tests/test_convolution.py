@@ -41,8 +41,18 @@ def launches(choice):
     ("engine", "layout", "t", "out"),
     [("mma", "last", "s8", "s32"), ("fma", "first", "f32", "f32"), ("direct", "groups", "f8e4m3", "f16")],
 )
-def test_the_gather_loader(device, direction, engine, layout, t, out):
+def test_the_matmul_engines_read_the_windows_themselves(device, direction, engine, layout, t, out):
     check(device, conv(direction, f"{AWKWARD}, g=2, c=5, k=8", f"engine={engine}", layout, t, out))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_gather_loader_takes_f32_with_a_window_of_one_pixel(device, direction):
+    size, schedule = "n=2, g=1, h=5, w=7, c=37, k=21", "engine=wgmma, loader=gather, tile=64x32x32, split=1, stages=2"
+    (choice,) = check(device, conv(direction, f"{size}, r=1, s=1", schedule, t="f32"), edges=False)
+    assert "loader=gather" in choice.schedule
+    assert launches(choice) == ["wgmma"]
+    with pytest.raises(Unsupported, match="that loader does not take"):
+        choices(conv(direction, f"{size}, r=3, s=3, pad=1", schedule, t="f32"))
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -1,49 +1,68 @@
-"""Runs the examples of the pages on the language. A block with a title is a file; a console block shows some output."""
+"""Runs the manual's examples. A block with a title is a file; a console block shows some of a command's output."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
+import commands
 import pytest
+import typer
 from support import ROOT
 
 import kgen
+from kgen.cli import application
 from kgen.importers.formats import all_importers
 from kgen.lang.checker import MATH_MODES
 from kgen.tables.dtypes import DTYPES
 from kgen.tables.functions import FUNCTIONS, REDUCTIONS
 
 BLOCK = re.compile(r'(?ms)^```(\w+)(?: title="(.*?)")?\n(.*?)^```$')
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = typer.main.get_command(application()).commands
 
 
-def output_of(command):
+def check_command(command, shown):
     program, *arguments = shlex.split(command)
     if program == "cat":
-        return Path(*arguments).read_text()
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "src"), "COLUMNS": "200"}
-    ran = subprocess.run([sys.executable, "-m", program, *arguments], capture_output=True, text=True, env=environment)
-    assert "Traceback" not in ran.stderr
-    return ran.stdout + ran.stderr
+        assert shown
+        assert shown in Path(*arguments).read_text()
+        return
+    assert program == "kgen"
+    outcome = commands.kgen(*arguments)
+    refused, troubled = re.match(r"\S+:\d+:\d+: ", shown), re.search("unsupported|failed", shown)
+    assert outcome.status == (2 if refused else 1 if troubled else 0), outcome.output
+    assert shown in outcome.output
 
 
-@pytest.mark.parametrize("page", ["tutorial", "language", "importers"])
+def check_options(script):
+    """Such a block names the reader's own files or needs a GPU, so it is only read."""
+    for name, rest in re.findall(r"(?m)^(?:\w+=\S+ )*(?:kgen|\./run) (?!test)(\w+)([^#\n]*)", script):
+        known = {"--help", *(spelling for parameter in COMMANDS[name].params for spelling in parameter.opts)}
+        assert set(re.findall(r" (--[\w-]+)", rest)) <= known
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = BLOCK.findall((ROOT / f"docs/{page}.md").read_text(encoding="utf-8"))
-    assert blocks
+    manual = page.read_text(encoding="utf-8")
+    blocks = BLOCK.findall(manual)
+    assert len(blocks) >= len(re.findall(r"(?m)^```\w", manual))
+    # A page that gives no file of its own shows only pieces of Python, on the reader's arrays.
+    whole = any(title for _, title, _ in blocks)
     for kind, title, text in blocks:
         if title:
             Path(title).write_text(text)
         elif kind in ("kgen", "yaml"):
             assert kgen.loads(text)
         elif kind == "python":
-            exec(text, {})
+            code = compile(text, page.name, "exec")
+            if whole:
+                exec(code, {})
+        elif kind == "sh":
+            check_options(text)
         elif kind == "console":
             for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", text):
-                assert shown in output_of(command)
+                check_command(command, shown)
 
 
 @pytest.mark.parametrize(
