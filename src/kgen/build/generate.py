@@ -7,7 +7,7 @@ from pathlib import Path
 from kgen.build.lock import read_lock
 from kgen.build.runs import Source
 from kgen.errors import Error
-from kgen.files import read_if_present, write_file
+from kgen.files import clear_partials, read_if_present, write_file
 from kgen.tables.targets import Target
 
 
@@ -28,6 +28,7 @@ def write_sources(out: Path, target: Target, sources: Iterable[Source], remove_s
 
 def write_source(path: Path, text: str) -> bool:
     """Whether it changed."""
+    clear_partials(path.parent)
     if read_if_present(path) == (content := text.encode()):
         return False
     if path.is_symlink():
