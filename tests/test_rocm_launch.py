@@ -28,8 +28,8 @@ def test_a_code_object_is_loaded_by_path_and_launched_through_cupy(monkeypatch):
 
     card = {"name": b"MI300X", "multiProcessorCount": 304, "major": 9, "minor": 4}
     card["gcnArchName"] = b"gfx942:sramecc+:xnack-"
-    runtime = SimpleNamespace(getDevice=lambda: 0, getDeviceProperties=lambda device: card)
-    cuda = SimpleNamespace(is_available=lambda: True, runtime=runtime)
+    runtime = SimpleNamespace(getDeviceCount=lambda: 1, getDevice=lambda: 0, getDeviceProperties=lambda device: card)
+    cuda = SimpleNamespace(runtime=runtime)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda, RawModule=raw_module))
 
     gpu = Gpu()

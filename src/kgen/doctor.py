@@ -2,14 +2,12 @@
 
 import importlib.metadata
 import importlib.util
-import json
 import platform
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kgen.errors import Error
-from kgen.resources import PACKAGE
+from kgen.installation import install_command
 
 
 @dataclass(frozen=True)
@@ -27,18 +25,6 @@ def version(package: str = "kgen") -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "(not installed as a package)"
-
-
-def installed_from() -> str:
-    """A requirement for this very kgen. The bare name is not enough: an index may hold another project under it."""
-    try:
-        origin = json.loads(importlib.metadata.distribution("kgen").read_text("direct_url.json") or "null")
-    except importlib.metadata.PackageNotFoundError:
-        origin = {"url": PACKAGE.parents[1].as_uri()}
-    if origin is None:
-        return f"kgen=={version()}"
-    vcs = origin.get("vcs_info")
-    return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else str(origin["url"])
 
 
 def findings() -> Iterator[Finding]:
@@ -63,25 +49,16 @@ def _look(subject: str, use: str, probe: Callable[[], str], needed: bool = False
 
 def _package(name: str, extra: str) -> str:
     if not importlib.util.find_spec(name):
-        raise Error("it is not installed", hint=f"pip install 'kgen[{extra}]'")
+        raise Error("it is not installed", hint=install_command(extra))
     return version(name)
 
 
 def _gpus() -> str:
     from kgen.runtime import gpu
 
-    if not importlib.util.find_spec("cupy"):
-        extra = "rocm" if shutil.which("rocminfo") else "cuda13"
-        raise Error("CuPy is not installed", hint=f"if there is a GPU: pip install 'kgen[{extra}]'")
-    try:
-        import cupy
-
-        count = cupy.cuda.runtime.getDeviceCount()
-    except (ImportError, RuntimeError) as error:
-        hint = "NVIDIA's need a driver of version 580 or later; without a GPU, kernels run on the emulator"
-        raise Error(f"CuPy finds none: {str(error).strip()}", hint=hint) from None
-    card = gpu.Gpu()
-    return f"{card.name} ({card.target.name}), of {count} in all, through CuPy {cupy.__version__}"
+    count, card = gpu.device_count(), gpu.Gpu()
+    card.check_driver()
+    return f"{card.name} ({card.target.name}), of {count} in all, through CuPy {card.xp.__version__}"
 
 
 def _cache() -> str:

@@ -1,9 +1,11 @@
 """Runs instances on a GPU, NVIDIA's or AMD's. CuPy's RawModule loads them."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from kgen.errors import Error, Failure
+from kgen.installation import install_command
 from kgen.plan import Choice, Instance, Launch
 from kgen.runtime.device import Arguments
 from kgen.runtime.launcher import Launcher
@@ -11,14 +13,33 @@ from kgen.tables.functions import Array
 from kgen.tables.targets import TARGETS, Target
 from kgen.toolchain.binary import compile_instance
 
+_LEAST_DRIVER = 13000  # as CUDA numbers it; NVRTC 13's binaries load on no earlier one
+_DRIVER = "NVIDIA's driver 580 or later"
 
-def is_present() -> bool:
+
+def device_count() -> int:
+    """At least one: if there is none, the error says what is missing."""
     try:
         import cupy
 
-        return bool(cupy.cuda.is_available())
-    except (ImportError, RuntimeError):
+        # Not `is_available`: while one thread is finding out, it tells the others that there is none.
+        count: int = cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            hint = f"if there is one: {install_command('rocm' if Path('/dev/kfd').exists() else 'cuda13')}"
+            raise Error("no GPU was found: CuPy is not installed", hint=hint) from None
+        raise Error(f"no GPU was found: {str(error).strip()}", hint=f"kgen needs {_DRIVER}, or ROCm 7") from None
+    if not count:
+        raise Error("no GPU was found", hint="see whether CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES hides it")
+    return count
+
+
+def is_present() -> bool:
+    try:
+        device_count()
+    except Error:
         return False
+    return True
 
 
 class Gpu:
@@ -27,8 +48,7 @@ class Gpu:
     kind: Literal["gpu", "cpu"] = "gpu"
 
     def __init__(self) -> None:
-        if not is_present():
-            raise Error("no GPU was found", hint="it needs a driver and CuPy; `kgen doctor` says what is missing")
+        device_count()
         import cupy
 
         self.xp: Any = cupy
@@ -46,12 +66,20 @@ class Gpu:
         """Whether source for `target` works here, once it is compiled for this chip."""
         mine = self.target
         if mine.dialect == "hip":
-            return target == mine  # each generation has its own matrix instructions
+            return (target.twin_of or target.name) == (mine.twin_of or mine.name)  # each has its own instructions
         return (
             target.dialect == mine.dialect
             and target.features <= mine.features
             and target.shared_bytes <= mine.shared_bytes
         )
+
+    def check_driver(self) -> None:
+        """CuPy for CUDA 12 is content with an older driver, whose own refusal of a binary names no cause."""
+        if self.target.dialect == "cuda" and (version := self.xp.cuda.runtime.driverGetVersion()) < _LEAST_DRIVER:
+            cause = (
+                f"the driver is for CUDA {version // 1000}.{version % 1000 // 10}, and kgen's binaries are for CUDA 13"
+            )
+            raise Error(cause, hint=f"install {_DRIVER}; the cuda12 extra needs it too")
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
@@ -66,6 +94,7 @@ class Gpu:
         """Modules are never unloaded, since a captured graph may launch their kernels at any time."""
         key = (instance.name, launch.entry)
         if key not in self._functions:
+            self.check_driver()
             module = self.xp.RawModule(path=str(compile_instance(instance, self.target).path))
             function = module.get_function(launch.entry)
             if self.target.dialect == "cuda":  # AMD's limit needs no raising

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kgen.errors import Error, Failure
+from kgen.installation import install_command
 
 # Version 5 loads on ROCm 6 and later.
 OPTIONS = ("-std=c++17", "-O3", "-nogpuinc", "-nogpulib", "-mcode-object-version=5", "-w")
-_HINT = "pip install 'kgen[hip]'"
 _NOTE_SEGMENT, _METADATA_NOTE = 4, 32  # PT_NOTE, NT_AMDGPU_METADATA
 
 
@@ -32,14 +32,18 @@ def _tools() -> _Tools:
     if (package := importlib.util.find_spec("ziglang")) and package.origin:
         zig = str(Path(package.origin).with_name("zig"))
         return _Tools((zig, "clang"), (zig, "ld.lld"))
-    raise Error(f"AMD targets need a compiler, and there is none in {rocm}", hint=f"{_HINT}, or set ROCM_PATH")
+    raise Error(f"AMD targets need a compiler, and there is none in {rocm}", hint=_how_to_get())
+
+
+def _how_to_get() -> str:
+    return f"set ROCM_PATH, or {install_command('hip')}"
 
 
 def _run(*command: str, given: str = "") -> str:
     try:
         result = subprocess.run(command, input=given, capture_output=True, encoding="utf-8", check=False)
     except OSError as error:
-        raise Error(f"{command[0]} does not run: {error.strerror}", hint=f"{_HINT}, or set ROCM_PATH") from None
+        raise Error(f"{command[0]} does not run: {error.strerror}", hint=_how_to_get()) from None
     if result.returncode:
         raise Failure(f"the HIP compiler refused the source:\n{result.stderr.strip()[:4000]}")
     return result.stdout
@@ -77,7 +81,7 @@ def _metadata(elf: bytes) -> Any:
     try:
         import msgpack
     except ImportError:
-        raise Error("AMD targets need the package msgpack", hint=_HINT) from None
+        raise Error("AMD targets need the package msgpack", hint=install_command("hip")) from None
 
     table, entry_bytes, count = struct.unpack_from("<32xQ14xHH", elf)
     for index in range(count):

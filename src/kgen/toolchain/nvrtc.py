@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from kgen.errors import Error, Failure
+from kgen.installation import install_command
 
 # NVRTC's own cache drops ptxas's report.
 OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--no-cache")
@@ -17,7 +18,7 @@ def version() -> str:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        raise Error(f"NVRTC cannot be loaded: {error}", hint="pip install cuda-bindings nvidia-cuda-nvrtc") from None
+        raise Error(f"NVRTC cannot be loaded: {error}", hint=install_command()) from None
     return f"NVRTC {major}.{minor}"
 
 
