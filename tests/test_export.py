@@ -61,16 +61,17 @@ def digest(content):
 class Exported:
     """The library, built on the recording backend. An instance's name stands for its binary."""
 
-    def __init__(self, folder):
-        self.signatures = {name: signature_of(program, "lib") for name, program in PROGRAMS.items()}
+    def __init__(self, folder, targets=(DEFAULT_TARGET,), library=LIBRARY):
+        programs = {program.name: program for program in library.programs}
+        self.signatures = {name: signature_of(program, "lib") for name, program in programs.items()}
         self.variants, parts, self.launches = {}, [], []
-        for name, program in PROGRAMS.items():
-            listed = [problem.sizes for problem in LIBRARY.problems if problem.program is program]
-            variants = self.variants[name] = variants_of(program, listed, DEFAULT_TARGET, tuned=False)
+        for name, program in programs.items():
+            listed = [problem.sizes for problem in library.problems if problem.program is program]
+            variants = self.variants[name] = [x for t in targets for x in variants_of(program, listed, t, tuned=False)]
             names = (variant.choice.instance.name for variant in variants)
             source = kernel_source("lib", program, self.signatures[name], variants)
             parts.append(Part(source, {image_name(name): name.encode() + b"\0" for name in names}))
-        files = files_of(Export("lib", (DEFAULT_TARGET,)), list(self.signatures.values()), parts)
+        files = files_of(Export("lib", targets), list(self.signatures.values()), parts)
         files["src/cuda.c"] = (ROOT / "tests/recording_backend.c").read_text()
         for file, text in files.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -210,6 +211,17 @@ def test_another_gpu_is_refused(exported):
     status = exported.call("linear", LINEAR, addresses_of("linear"))
     architecture.value = b"sm_90"
     assert status == UNSUPPORTED_DEVICE
+
+
+def test_a_chip_gets_its_own_binaries_or_those_of_a_twin_that_it_can_run(tmp_path):
+    twice = load_text("kernel twice { x: f32[n]; out y: f32[n] = 2 * x }")
+    library = Exported(tmp_path, tuple(TARGETS[x] for x in ("sm_100", "sm_120", "sm_121")), twice)
+    targets = {x.choice.instance.name: x.choice.instance.target.name for x in library.variants["twice"]}
+    for chip, served in {"sm_103": ["sm_100"], "sm_120": ["sm_120"], "sm_121": ["sm_121"], "sm_110": []}.items():
+        (ctypes.c_char * 16).in_dll(library.c, "architecture").value = chip.encode()
+        status = library.call("twice", {"n": 64}, {"x": 1 << 20, "y": 2 << 20, WORKSPACE: 0})
+        assert status == (OK if served else UNSUPPORTED_DEVICE)
+        assert [targets[launch[0]] for launch in library.launches] == served
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Every template on every target, and its generated file under the compilers that a user might give it to."""
 
 import functools
+import re
 import shutil
 import subprocess
 
@@ -16,11 +17,12 @@ from kgen.toolchain.binary import compile_instance
 
 PORTABLE = (ROOT / "tools" / "portable.kgen").read_text()
 HOPPERS = (ROOT / "tools" / "templates.kgen").read_text()
-OTHER_NVIDIA = [name for name, target in TARGETS.items() if target.dialect == "cuda" and name != "sm_90a"]
+OTHERS = [name for name, target in TARGETS.items() if name != "sm_90a" and not target.twin_of]
+OTHER_NVIDIA = [name for name in OTHERS if TARGETS[name].dialect == "cuda"]
 _emulated = set()
 
 
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != "sm_90a"])
+@pytest.mark.parametrize("name", OTHERS)
 def test_every_template_compiles_and_is_right(name):
     for problem, choice in choices(PORTABLE, name):
         assert compile_instance(choice.instance).spill_bytes == 0, choice.schedule
@@ -64,9 +66,24 @@ def test_a_generated_file_compiles_as_it_stands_in_cupy():
             assert module.get_function(launch.entry).num_regs > 0
 
 
+def files_that_cover_every_definition():
+    """nvcc takes half a second to read its own headers, whose names are what a file's definitions could clash with."""
+
+    def parts(choice):
+        definitions = source(choice.instance).removesuffix(choice.instance.body)
+        names = re.findall(r"(?:#define|using|struct|INLINE .*?) (\w+)", definitions)
+        return {*names, *(launch.entry for launch in choice.plan.launches)}
+
+    left = [(choice, parts(choice)) for choice in one_file_for_each_set_of_kernels()]
+    while left:
+        choice, covered = max(left, key=lambda pair: len(pair[1]))
+        yield choice
+        left = [(other, names - covered) for other, names in left if names - covered]
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_a_generated_file_compiles_as_it_stands_in_nvcc(tmp_path):
-    for choice in one_file_for_each_set_of_kernels():
+    for choice in files_that_cover_every_definition():
         path = tmp_path / f"{choice.instance.name}.cu"
         path.write_text(source(choice.instance))
         subprocess.run(["nvcc", "-std=c++17", "-arch=sm_90a", "-cubin", path.name], cwd=tmp_path, check=True)

@@ -3,8 +3,9 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from support import check, choices
+from support import check, choices, compute
 
 from kgen.emit.source import source
 from kgen.errors import Error, Unsupported
@@ -15,8 +16,8 @@ from kgen.tables.targets import TARGETS, target_named
 from kgen.toolchain import hip
 from kgen.toolchain.binary import compile_instance
 
-AMD = [name for name, target in TARGETS.items() if target.dialect == "hip"]
-OTHER_NVIDIA = [name for name in TARGETS if name not in (*AMD, "sm_90a")]
+AMD = [name for name, target in TARGETS.items() if target.dialect == "hip" and not target.twin_of]
+TWINS = [name for name, target in TARGETS.items() if target.twin_of]
 LAYOUTS = [("m, k", "n, k"), ("k, m", "k, n"), ("m, k", "k, n"), ("k, m", "n, k")]
 
 
@@ -73,8 +74,38 @@ def test_a_large_matmul_is_built_from_the_right_instructions(name):
     assert (binary.spill_bytes, binary.static_shared_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize("name", AMD)
-def test_the_compiler_knows_every_builtin_in_the_table(name):
+@pytest.mark.parametrize("name", TWINS)
+def test_a_twin_gets_the_same_source_and_its_own_binary(name):
+    twin_of = TARGETS[name].twin_of
+    text = matmul("bf16 bf16 bf16", f"tile=64x32x32, stages=2, warps=2x1x1, split=1 on {twin_of}")
+    ((_, own),), ((_, other),) = choices(text, name), choices(text, twin_of)
+    assert (own.schedule, own.plan) == (other.schedule, other.plan)
+    assert source(own.instance).partition("\n")[2] == source(other.instance).partition("\n")[2]
+    binary = compile_instance(own.instance)
+    assert (name.encode() in binary.path.read_bytes(), binary.spill_bytes) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "a", "b", "flushed"),
+    [
+        ("gfx90a", "f16", 2**-15, 1, True),
+        ("gfx90a", "f16", 1, 2**-15, True),
+        ("gfx90a", "f16", 2**-14, 2**-14, False),
+        ("gfx90a", "bf16", 2**-127, 2**100, True),
+        ("gfx90a", "bf16", 2**-70, 2**-70, True),  # normal operands, and a subnormal sum
+        ("gfx90a", "f32", 2**-127, 1, False),
+        ("gfx942", "f16", 2**-15, 1, False),
+    ],
+)
+def test_gfx90a_flushes_16_bit_subnormals_in_products(name, dtype, a, b, flushed):
+    schedule = f"engine=mfma, tile=64x32x{512 // DTYPES[dtype].bits}, stages=2, split=1"
+    ((problem, choice),) = choices(matmul(f"{dtype} {dtype} f32", schedule, size="m=16, n=16, k=32"), name)
+    operands = {"a": np.full((16, 32), float(a)), "b": np.full((16, 32), float(b)), "bias": np.zeros(16)}
+    np.testing.assert_array_equal(compute(Emulator(), problem, choice, **operands)["y"], 0 if flushed else 32 * a * b)
+
+
+@pytest.mark.parametrize("name", [*AMD, *TWINS])
+def test_the_compiler_knows_every_instruction_in_the_table(name):
     ((_, choice),) = choices(matmul("f16 f16 f16"), name)
     rows = [row for row in INSTRUCTIONS if any(map(TARGETS[name].is_called, row.targets))]
     kernels = [
@@ -83,8 +114,11 @@ def test_the_compiler_knows_every_builtin_in_the_table(name):
         for i, x in enumerate(rows)
     ]
     wrappers = tuple((f"op{i}", row) for i, row in enumerate(rows))
-    assembly = hip.assembly(source(replace(choice.instance, body="\n".join(kernels), instructions=wrappers)), name)
-    assert assembly.count(f"\tv_{rows[0].engine}_") == len(rows)
+    instance = replace(choice.instance, body="\n".join(kernels).replace("<tf32", "<f32"), instructions=wrappers)
+    if TARGETS[name].dialect == "hip":
+        assert hip.assembly(source(instance), name).count(f"\tv_{rows[0].engine}_") == len(rows)
+    else:
+        assert f"k{len(rows) - 1}".encode() in compile_instance(instance).path.read_bytes()
 
 
 def test_spills_and_static_shared_memory_are_read_from_the_object():

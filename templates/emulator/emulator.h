@@ -24,6 +24,7 @@ struct Fragment {
 struct MatrixShape {
   int m, n, k;
   Fragment a, b, d;
+  bool flushes;  // subnormal operands and sums become zero
 };
 
 struct WarpgroupShape {

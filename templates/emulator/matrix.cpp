@@ -1,5 +1,6 @@
 // ldmatrix, stmatrix, the warp-wide matrix instructions and wgmma. Each instruction rounds its sums once.
 #include <algorithm>
+#include <cmath>
 
 #include "numbers.h"
 
@@ -55,6 +56,12 @@ void spread(const Warp& warp, int operand, const Fragment& fragment, const short
       for (int e = 0; e < fragment.count; ++e) matrix[*place++] = element(registers, e);
     }
   });
+}
+
+void flush_subnormals(const Format& format, double* matrix, int count) {
+  const double least_normal = std::ldexp(1.0, 1 - format.exponent_bias);
+  for (double* x = matrix; x < matrix + count; ++x)
+    if (std::fabs(*x) < least_normal) *x *= 0;
 }
 
 template <class T> void gather(const Warp& warp, const Fragment& fragment, const short* place, const double* matrix) {
@@ -151,8 +158,14 @@ void mma(const MatrixShape& shape, void* d, const void* a, const void* b) {
     spread(warp, 0, shape.a, places(shape.a, shape.k, 1), a);
     spread(warp, 1, shape.b, places(shape.b, 1, shape.n), b);
     spread(warp, 2, shape.d, sums, d);
-    multiply(d, a, b, shape.m, shape.n, shape.k);
     const Format& sum = shape.d.format;
+    if (shape.flushes) {
+      flush_subnormals(shape.a.format, a, shape.m * shape.k);
+      flush_subnormals(shape.b.format, b, shape.k * shape.n);
+      flush_subnormals(sum, d, shape.m * shape.n);
+    }
+    multiply(d, a, b, shape.m, shape.n, shape.k);
+    if (shape.flushes) flush_subnormals(sum, d, shape.m * shape.n);
     (sum.kind != Kind::Float ? gather<int32_t> : sum.bits == 64 ? gather<double> : gather<float>)(warp, shape.d, sums, d);
   });
 }

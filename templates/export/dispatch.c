@@ -83,7 +83,11 @@ static double rank_of(const kgen_kernel* kernel, const kgen_variant* variant, co
 }
 
 static bool is_for_device(const kgen_variant* variant, const kgen_call* call) {
-  return strcmp(variant->plan->architecture, call->device.architecture) == 0;
+  const char* architecture = call->device.architecture;
+{% for chip, target in borrowed.items() %}
+  if (strcmp(architecture, "{{ chip }}") == 0) architecture = "{{ target }}"; /* it runs the same binaries */
+{% endfor %}
+  return strcmp(variant->plan->architecture, architecture) == 0;
 }
 
 /* A call with no tensors gets the best of the variants that would take any addresses. */

@@ -4,6 +4,7 @@ A term whose name ends in `_bound` is a resource that works at the same time as 
 sets the pace. The other terms add up. `tools/fit_cost_model.py` fits the weights to timings from `kgen tune`.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 
 from kgen.engines.draft import Draft
@@ -13,28 +14,37 @@ from kgen.tables.targets import Target
 
 CYCLES_PER_US = 1700
 DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, infinity would take the largest
-_THREADS_PER_SM = 2048
-_BLOCKS_PER_SM = 32
+# By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
+UNFITTED = {"reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads")}
 _RESERVED_SHARED_BYTES = 1024
 
 
 def estimate_us(weights: Mapping[str, float], terms: Mapping[str, float]) -> float:
-    sharpness, added, bounds = weights.get("sharpness", DEFAULT_SHARPNESS), 0.0, 0.0
+    sharpness, added, bounds = weights["sharpness"], 0.0, 0.0
     for name, count in terms.items():
         if name.endswith("_bound"):
-            bounds += (weights.get(name, 1.0) * count) ** sharpness
+            bounds += (weights[name] * count) ** sharpness
         else:
-            added += weights.get(name, 1.0) * count
+            added += weights[name] * count
     return float(added + bounds ** (1 / sharpness))
 
 
-def candidate(engine: str, knobs: Knobs, terms: Mapping[str, float], lower: Callable[[Draft], None]) -> Candidate:
-    return Candidate(knobs, estimate_us(WEIGHTS.get(engine, {}), terms), lower, terms, engine)
+def candidate(model: str, knobs: Knobs, terms: Mapping[str, float], lower: Callable[[Draft], None]) -> Candidate:
+    weights = _weights(model)
+    if unknown := terms.keys() - weights.keys():
+        raise LookupError(
+            f"{model} has no weight for {', '.join(sorted(unknown))}: list it in UNFITTED, and then fit it"
+        )
+    return Candidate(knobs, estimate_us(weights, terms), lower, terms, model)
+
+
+@functools.cache
+def _weights(model: str) -> Mapping[str, float]:
+    return {"sharpness": DEFAULT_SHARPNESS, **dict.fromkeys(UNFITTED.get(model, ()), 1.0), **WEIGHTS.get(model, {})}
 
 
 def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
     reserved = _RESERVED_SHARED_BYTES if target.dialect == "cuda" else 0
     by_shared = (target.shared_bytes + reserved) // max(1, shared_bytes + reserved)
-    return max(
-        1, min(_BLOCKS_PER_SM, _THREADS_PER_SM // threads, target.sm_registers // (threads * registers), by_shared)
-    )
+    by_registers = target.sm_registers // (threads * registers)
+    return max(1, min(target.sm_blocks, target.sm_threads // threads, by_registers, by_shared))

@@ -14,11 +14,11 @@ from kgen.errors import Error, Failure, Unsupported, cannot
 from kgen.export.plans import image_name, kernel_source
 from kgen.export.signature import Signature, signature_of
 from kgen.export.variants import variants_of
-from kgen.files import write_atomically
+from kgen.files import clear_partials, write_atomically
 from kgen.model import syntax
 from kgen.sources import Library
 from kgen.symbolic import Values
-from kgen.tables.targets import Target
+from kgen.tables.targets import RUNS_BINARIES_OF, Target
 from kgen.toolchain.binary import compile_instance
 
 FORMAT = 1
@@ -85,7 +85,9 @@ def _part(settings: Export, task: tuple[syntax.Kernel, list[Values]]) -> Part:
 
 def files_of(settings: Export, signatures: Sequence[Signature], parts: Sequence[Part]) -> dict[str, str]:
     dialect, name = settings.targets[0].dialect, settings.name
-    context = {"library": name, "dialect": dialect, "targets": [target.name for target in settings.targets]}
+    targets = [target.name for target in settings.targets]
+    borrowed = {chip: target for chip, target in RUNS_BINARIES_OF.items() if target in targets and chip not in targets}
+    context = {"library": name, "dialect": dialect, "targets": targets, "borrowed": borrowed}
     sources = {
         f"src/{file}": render(f"export/{file}", **context) for file in ("runtime.h", "dispatch.c", f"{dialect}.c")
     }
@@ -123,6 +125,7 @@ def _write(out: Path, files: dict[str, str]) -> None:
     _check_ours(list(contents))
     try:
         for path, content in contents.items():
+            clear_partials(path.parent)
             if not path.is_file() or path.read_bytes() != content:
                 write_atomically(path, content)
         for pattern in ("include/*.h", "src/*.c", "src/kernels/*.c", "src/images/*.c"):

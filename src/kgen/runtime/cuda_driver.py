@@ -14,6 +14,10 @@ from kgen.tables.dtypes import TF32
 from kgen.tables.functions import Array
 from kgen.tables.targets import Target
 
+_REMEDIES = {
+    "CUDA_ERROR_INVALID_CLUSTER_SIZE": "a small part of a GPU holds fewer blocks in a cluster; add `schedule cluster=1`"
+}
+
 
 def starter(function: Any, launch: Launch, blocks: int, params: Array, target: Target) -> Callable[[int], None]:
     """A function that launches on a stream, with what `params` then holds."""
@@ -59,7 +63,7 @@ def _config(launch: Launch, blocks: int, target: Target) -> Any:
 def _checked(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned beside its status."""
     if result[0] != 0:
-        raise Failure(f"the driver reported {result[0].name}")
+        raise Failure(f"the driver reported {result[0].name}", hint=_REMEDIES.get(result[0].name))
     return result[-1]
 
 

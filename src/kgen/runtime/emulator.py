@@ -18,6 +18,7 @@ from kgen.tables.functions import Array
 from kgen.toolchain import host
 
 _LOCK = threading.Lock()  # the chip's state is global
+_BUILDING = threading.Lock()  # or each thread that makes a first call would compile the emulator
 
 
 class _Region(ctypes.Structure):
@@ -51,7 +52,9 @@ class Emulator:
 
     def prepare(self, choice: Choice, arguments: Arguments, reverse: bool = False) -> Callable[[], None]:
         instance, values = choice.instance, arguments.values(self.sm_count)
-        run_launch, library = _emulator().emu_run, _library(instance)
+        with _BUILDING:
+            run_launch = _emulator().emu_run
+        library = _library(instance)
         buffers = [_Region(b.address, b.bytes, b.writable, name.encode()) for name, b in arguments.buffers.items()]
         regions = (_Region * len(buffers))(*buffers)
 

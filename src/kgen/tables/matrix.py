@@ -1,7 +1,7 @@
 """The warp-wide matrix instructions and their fragment layouts, which templates and the emulator both read."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from kgen.tables.dtypes import BF16, F8E4M3, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F16, F32, F64, S8, S32, TF32, U8, DType
 from kgen.tables.targets import Target
@@ -38,6 +38,8 @@ class MatrixInstruction:
     d: Fragment
     operand_type: str = ""  # the C type in which a builtin takes A and B
     math: str | None = None  # the `math` mode that allows it, where its sums are less accurate than its type
+    # Subnormal operands and sums become zero. The target decides it, so it adds nothing to an instance's name.
+    flushes: bool = field(default=False, repr=False)
 
 
 PTX_TYPES = {F64: "f64", F32: "f32", TF32: "tf32", F16: "f16", BF16: "bf16", F8E4M3: "e4m3", F8E5M2: "e5m2"}
@@ -122,7 +124,8 @@ INSTRUCTIONS = (
 def instructions_for(target: Target, a: DType, b: DType, math: Collection[str] = ()) -> list[MatrixInstruction]:
     """The target's instructions that multiply exactly these types, and that these `math` modes allow."""
     rows = (row for row in INSTRUCTIONS if (row.a_type, row.b_type) == (a, b) and row.math in (None, *math))
-    return [row for row in rows if any(map(target.is_called, row.targets))]
+    flushes = a.name in target.flushed_operands
+    return [replace(row, flushes=flushes) for row in rows if any(map(target.is_called, row.targets))]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""The engines' terms and the fitted weights are held to each other, since nothing else would show a renamed one."""
+
+import pytest
+from support import ROOT
+
+from kgen.engines import cost
+from kgen.engines.pins import pinned
+from kgen.engines.select import survey
+from kgen.engines.weights import WEIGHTS
+from kgen.sources import load_text
+from kgen.tables.targets import DEFAULT_TARGET, TARGETS
+
+SPLITS = """
+kernel long_rows { x: f32[m, n]; out y: f32[m, n] = softmax(x over n); size m=4, n=4000000 }
+kernel long_columns {
+  x: f32[m, n]; out y: f32[n] = sum(x over m); size m=100000, n=64
+  schedule engine=auto
+  schedule cluster=2
+}
+kernel deep { a: f16[m, k]; b: f16[n, k]; out y: f16[m, n] = matmul(a, b); size m=64, n=64, k=16384 }
+kernel deep_conv {
+  x: f16[n, w, c]; f: f16[k, s, c]; out y: f16[n, q, k] = conv(x, f); size n=1, w=64, c=4096, k=64, s=3
+}
+kernel wide_gradient {
+  x: f32[n, w, g]; dy: f32[n, q, g]; out df: f32[g, s] = conv_bwd_weight(x, dy); size n=256, w=256, g=16, s=3
+}
+"""
+
+
+def test_every_weight_belongs_to_a_term_that_an_engine_counts():
+    counted = set()
+    for problem in load_text((ROOT / "tools/portable.kgen").read_text() + SPLITS).problems:
+        for pins in pinned(problem.program.kernel, DEFAULT_TARGET):
+            for _, candidate in survey(problem.program, problem.sizes, DEFAULT_TARGET, pins).candidates:
+                counted |= {(candidate.model, term) for term in candidate.terms}
+    weighed = {(model, term) for table in (WEIGHTS, cost.UNFITTED) for model in table for term in table[model]}
+    assert {term for _, term in weighed - counted} == {"sharpness"}, weighed - counted
+
+
+@pytest.mark.parametrize(("model", "term"), [("wgmma", "lanuch"), ("wgmma", "memroy_bound"), ("wgmmma", "launch")])
+def test_an_unknown_term_or_model_is_an_error(model, term):
+    with pytest.raises(LookupError, match=f"{model} has no weight for {term}"):
+        cost.candidate(model, {}, {term: 1.0}, print)
+
+
+def test_bounds_are_joined_by_a_norm_and_the_rest_add_up():
+    weights = {"sharpness": 2.0, "launch": 0.5, "a_bound": 3.0, "b_bound": 2.0}
+    assert cost.estimate_us(weights, {"launch": 2.0, "a_bound": 1.0, "b_bound": 2.0}) == 1 + 5
+
+
+# From CCCL's cuda/__device/arch_traits.h.
+@pytest.mark.parametrize(
+    ("names", "threads", "blocks"),
+    [("sm_80 sm_90a sm_100 sm_103", 2048, 32), ("sm_86 sm_87", 1536, 16), ("sm_89 sm_110 sm_120 sm_121", 1536, 24)],
+)
+def test_an_sm_holds_what_its_chip_allows(names, threads, blocks):
+    for name in names.split():
+        assert cost.resident_blocks(TARGETS[name], 256, 0, 32) == threads // 256
+        assert cost.resident_blocks(TARGETS[name], 32, 0, 32) == blocks
