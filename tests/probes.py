@@ -100,7 +100,6 @@ _THREADS = """
   put(thread < 64 ? 0 : load_shared<u32, 1>(4 * (thread - 64))[0]);
   sync_block();
   put(load_shared<u32, 1>(4 * (127 - thread))[0]);
-  prefetch_l2(p.in);
   atomic_add(p.out + 8192 + mine % 7, mine);
   atomic_add(reinterpret_cast<f32*>(p.out) + 8200 + mine % 5, f32(mine % 256));
 """

@@ -13,6 +13,10 @@ from kgen.plan import Instance
 from kgen.runtime.emulator import Emulator
 from kgen.runtime.gpu import Gpu
 
+RECORDED = json.loads(RECORD.read_text())["fingerprints"]
+# Probes that no card has run. For their instructions, the emulator is only one reading of the manual.
+UNMEASURED = set()
+
 
 @pytest.fixture(scope="module")
 def card():
@@ -28,12 +32,14 @@ def test_the_emulator_gives_the_same_bits_as_the_card(card, name):
     np.testing.assert_array_equal(PROBES[name].run(Emulator()), PROBES[name].run(card))
 
 
-@pytest.mark.parametrize("name", PROBES)
+def test_every_probe_was_measured_or_is_listed_as_unmeasured():
+    assert PROBES.keys() - RECORDED.keys() == UNMEASURED, "run tests/probes.py on a Hopper GPU"
+    assert RECORDED.keys() - PROBES.keys() == set()
+
+
+@pytest.mark.parametrize("name", [name for name in PROBES if name in RECORDED])
 def test_the_emulator_gives_the_bits_that_were_recorded_on_the_card(name):
-    recorded = json.loads(RECORD.read_text())["fingerprints"]
-    if name not in recorded:
-        pytest.skip("run tests/probes.py on a Hopper GPU")
-    assert fingerprint(PROBES[name].run(Emulator())) == recorded[name]
+    assert fingerprint(PROBES[name].run(Emulator())) == RECORDED[name]
 
 
 def test_every_wrapper_of_an_instruction_has_a_probe():

@@ -42,8 +42,6 @@ template <class T> INLINE T atomic_add(T* at, T x) {
   return before;
 }
 
-INLINE void prefetch_l2(const void* at) { emu::global(at, 1, 1, false); }
-
 template <class T, int N> INLINE Vec<T, N> load_shared(int at) {
   return *static_cast<const Vec<T, N>*>(emu::shared(at, sizeof(Vec<T, N>), alignof(Vec<T, N>), false));
 }

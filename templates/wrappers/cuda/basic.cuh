@@ -35,8 +35,6 @@ template <int N, class T> INLINE void store(T* at, Vec<T, N> x) { *reinterpret_c
 
 template <class T> INLINE T atomic_add(T* at, T x) { return atomicAdd(at, x); }
 
-INLINE void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
-
 // Kernels address shared memory by byte offsets into this.
 extern __shared__ __align__(1024) char shared_memory[];
 

@@ -35,8 +35,6 @@ template <int N, class T> INLINE void store(T* at, Vec<T, N> x) { *reinterpret_c
 
 template <class T> INLINE T atomic_add(T* at, T x) { return __hip_atomic_fetch_add(at, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 
-INLINE void prefetch_l2(const void* at) {}
-
 // Kernels address shared memory (the LDS) by byte offsets into this.
 extern __shared__ __attribute__((aligned(16))) char shared_memory[];
 
