@@ -44,6 +44,17 @@ kernel packed {
   w: u4[n, k]
   out y: f32[m, n] = matmul(x, f32(w))
 }
+kernel pool {
+  x: f32[n, (p, r), (q, s), c]
+  out y: f32[n, p, q, c] = max(x over r, s)
+  default r=2, s=2
+}
+kernel scaled {
+  w: f32[(nb, ni), k]
+  scales: f32[nb]
+  out y: f32[(nb, ni), k] = w * scales
+  default ni=4, k=3
+}
 kernel split {
   a: f32[m, k]
   b: f32[n, k]
@@ -194,7 +205,7 @@ def test_a_wrong_argument_is_named(change, message):
         (lambda: KERNELS["accumulate"](whole(2, 3)[::-1], whole(3, 4), c=whole(2, 4)), "a has a negative stride"),
         (lambda: KERNELS["backward"](whole(1, 4, 2), whole(2, 3, 2)), "pass w=..."),
         (lambda: KERNELS["backward"](whole(1, 4, 2), whole(2, 3, 2), w=9), "dy must be [n, q, k] = (1, 7, 2)"),
-        (lambda: KERNELS["grouped"](whole(1, 7, 9), whole(2, 3, 3)), "x must be [n, (g, c), w] = (1, 6, 9)"),
+        (lambda: KERNELS["grouped"](whole(1, 7, 9), whole(2, 3, 3)), "7 is no multiple of c=3"),
         (lambda: KERNELS["lineer"], "did you mean linear?"),
     ],
 )
@@ -203,20 +214,37 @@ def test_a_wrong_call_is_explained(call, message):
         call()
 
 
-class Foreign:
-    """An array of a library that kgen knows only through DLPack and the array API."""
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        (lambda: KERNELS["packed"](whole(3, 16), np.ones((2, 4), np.int32)), "packed already, eight to an element"),
+        (lambda: KERNELS["packed"](whole(3, 16), np.ones((4, 8), np.int8)), "if it is packed already, view it as"),
+        (lambda: linear(X, W, BIAS, alpha=np.ones(())), "or, to pass an array of one, declare alpha: f32[]"),
+        (lambda: KERNELS["pool"](whole(1, 7, 6, 16)), "x has 7 along (p, r), and 7 is no multiple of r=2"),
+        (lambda: KERNELS["pool"](whole(1, 6, 8, 16), s=3), "x has 8 along (q, s), and 8 is no multiple of s=3"),
+        (lambda: linear(W, whole(32, 32, dtype=np.float16), W[0].copy(), y=W), "write old(y) where the kernel reads x"),
+    ],
+)
+def test_a_hint_leads_to_the_right_values(call, told):
+    with pytest.raises(kgen.Error, match=re.escape(told)):
+        call()
 
-    def __init__(self, array):
-        self.array, self.__dlpack__, self.__dlpack_device__ = array, array.__dlpack__, array.__dlpack_device__
 
-    def __array_namespace__(self):
-        return SimpleNamespace(from_dlpack=Foreign)
+def test_gptqs_weights_are_right_once_the_hint_is_followed():
+    x, w = whole(3, 16), np.arange(64).reshape(4, 16) % 13
+    gptq = sum(w.T[i::8] << 4 * i for i in range(8)).astype(np.uint32).view(np.int32)
+    np.testing.assert_array_equal(KERNELS["packed"](x, gptq.T.copy().view(np.uint8)), x @ w.T)
 
 
-def test_another_librarys_arrays_come_back_as_its_own():
-    y = linear(*map(Foreign, (X, W, BIAS)))
-    assert isinstance(y, Foreign)
-    np.testing.assert_array_equal(y.array, X @ W.T + BIAS)
+@pytest.mark.filterwarnings("error")
+def test_a_size_found_by_division_warns_if_it_contradicts_a_default():
+    scaled, w, scales = KERNELS["scaled"], whole(8, 3), np.float32([1, 10])
+    with pytest.warns(UserWarning, match=r"w has 6 along \(nb, ni\).*ni=3, though the default is 4") as caught:
+        y = scaled(w[:6], scales)
+    assert [warning.filename for warning in caught] == [__file__]
+    np.testing.assert_array_equal(y, scaled(w[:6], scales, ni=3))
+    np.testing.assert_array_equal(scaled(w, scales), w * scales.repeat(4)[:, None])
+    assert scaled(w[:, :1].copy(), scales).shape == (8, 1)  # an axis of its own overrides a default in silence
 
 
 def test_a_kernel_can_be_copied_with_the_model_that_holds_it():

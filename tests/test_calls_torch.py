@@ -1,5 +1,7 @@
 """PyTorch's tensors and compiler, and streams and graphs."""
 
+import copy
+
 import numpy as np
 import pytest
 from test_calls import KERNELS, linear, operands, whole
@@ -74,6 +76,48 @@ def test_the_ops_schema_follows_the_kernel():
     assert str(torch.ops.kgen_tests.in_place.default._schema).endswith("Tensor(a2!) c) -> ()")
     with pytest.raises(kgen.Error, match="namespace::name"):
         linear.torch_op("no_namespace")
+
+
+def test_a_second_op_of_one_kernel_leaves_the_first_alone(place):
+    x, f = (torch.tensor(whole(*shape), device=place) for shape in ((1, 6, 9), (2, 3, 3)))
+    one, two = (KERNELS["grouped"].torch_op(stride=stride) for stride in (1, 2))
+    for op, stride in ((one, 1), (two, 2), (torch.ops.kgen.grouped, 1)):
+        assert torch.equal(op(x, f).cpu(), torch.conv1d(x.cpu(), f.cpu(), stride=stride, groups=2))
+    assert copy.deepcopy(KERNELS["grouped"]).torch_op(stride=2) is two
+
+
+def test_a_name_that_is_asked_for_is_never_taken_from_another_op():
+    op = linear.torch_op("kgen_tests::taken")
+    assert linear.torch_op("kgen_tests::taken") is op
+    torch.library.custom_op("kgen_tests::theirs", torch.neg, mutates_args=(), schema="(Tensor x) -> Tensor")
+    for name in ("kgen_tests::taken", "kgen_tests::theirs"):
+        with pytest.raises(kgen.Error, match=f"{name} is taken"):
+            KERNELS["packed"].torch_op(name)
+
+
+def test_operands_may_be_called_by_pythons_keywords(place):
+    kernels = kgen.loads("""
+    kernel scale { if: f32[n]; lambda: f32 = 1; lambda_: f32 = 0; out y: f32[n] = lambda * if + lambda_ }
+    kernel decay { from: f32[n]; lambda: f32 = 1; out return: f32[n] = lambda * old(return) + from }
+    """)
+    scale, decay = kernels["scale"].torch_op(), kernels["decay"].torch_op()
+
+    def model(x):
+        y = scale(x, **{"lambda": 2.0, "lambda_": 1.0})
+        decay(x, y, **{"lambda": 10.0})
+        return y
+
+    x = torch.arange(3.0, device=place)
+    assert model(x).tolist() == torch.compile(model, fullgraph=True, backend="aot_eager")(x).tolist() == [10, 31, 52]
+    assert isinstance(scale, torch.library.CustomOpDef)
+
+
+def test_an_op_that_returns_its_outputs_can_be_given_a_gradient(place):
+    op = kgen.loads("kernel thrice { x: f32[n]; out y: f32[n] = 3 * x }")["thrice"].torch_op()
+    op.register_autograd(lambda context, gradient: op(gradient.contiguous()))
+    x = torch.ones(4, device=place, requires_grad=True)
+    op(x).sum().backward()
+    assert x.grad.tolist() == [3] * 4
 
 
 def test_the_op_runs_under_torch_compile(place):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ from kgen.tables.targets import DEFAULT_TARGET, Target
 
 Run = Callable[[Sequence[int], Scalars, int], None]  # (addresses, scalars, stream)
 Allocator = Callable[[], tuple[Any, int]]  # to new memory on the current stream, and its address
+_OPENING_GPU = threading.Lock()  # there is one `Gpu` for each device, since it keeps the modules loaded
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,8 @@ def _gpu(device: int) -> Gpu:
 
 
 def _gpu_runner(device: int) -> Runner:
-    gpu = _gpu(device)
+    with _OPENING_GPU:
+        gpu = _gpu(device)
     gpu.xp.cuda.runtime.setDevice(device)  # a new thread has no context until it asks for one
     return gpu
 
@@ -265,13 +268,15 @@ def kind_of(array: Any) -> Kind | None:
 def _kinds(array_type: type) -> tuple[Kind | None, Kind | None]:
     """For its arrays on the CPU and on a GPU. Only PyTorch has one type for both.
 
-    A library that has not been imported cannot have made the array, so none is imported here.
+    A library that has not been imported cannot have made the array, so none is imported here. Nor can one that
+    another thread is still importing.
     """
     kind: Kind | None = None
-    if (torch := sys.modules.get("torch")) and issubclass(array_type, torch.Tensor):
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if issubclass(array_type, getattr(torch, "Tensor", ())):
         return _CpuTorch(torch), _GpuTorch(torch)
     if issubclass(array_type, np.ndarray):
         kind = _NumPy()
-    elif (cupy := sys.modules.get("cupy")) and issubclass(array_type, cupy.ndarray):
+    elif issubclass(array_type, getattr(cupy, "ndarray", ())):
         kind = _CuPy(cupy)
     return kind, kind

@@ -51,7 +51,7 @@ def prepare(program: Program, kind: Kind, given: Mapping[str, Any], scalars: Sca
         if address % tensor.dtype.bytes:
             raise Error(f"{name} does not start at a multiple of its element's size", hint="make a copy of it")
         if buffers[name].writable and name in views and not views[name].writable:
-            raise Error(f"{name} is an output, and the array is read-only", hint="leave it out to get a new one")
+            raise read_only_error(program, name)
     runner = kind.runner()
     low_bits = tuple(sorted((name, address % 16) for name, address in addresses.items()))
     choice = _choice(program, runner.target, tuple(sorted(sizes.items())), low_bits)
@@ -72,6 +72,18 @@ def prepare(program: Program, kind: Kind, given: Mapping[str, Any], scalars: Sca
     )
     run = runner.bind(choice, Arguments(sizes, scalars, buffers))
     return Prepared(kind.device(), run, tuple(allocators), outputs, given_outputs, tuple(buffers), overlaps)
+
+
+def read_only_error(program: Program, output: str) -> Error:
+    hint = "pass one that can be written" if output in program.loaded else "leave it out to get a new one"
+    return Error(f"{output} is an output, and the array is read-only", hint=hint)
+
+
+def overlap_error(program: Program, output: str, other: str) -> Error:
+    hint = f"give {output} memory of its own"
+    if program.tensors[other] in program.inputs:
+        hint += f"; or, to work in place, declare only {output} and write old({output}) where the kernel reads {other}"
+    return Error(f"the output {output} overlaps {other}", hint=hint)
 
 
 def _no_workspace() -> tuple[None, int]:

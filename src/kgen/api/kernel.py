@@ -9,7 +9,7 @@ from typing import Any
 
 from kgen.api import dlpack
 from kgen.api.arrays import Kind, kind_of
-from kgen.api.call import Prepared, check_keywords, prepare
+from kgen.api.call import Prepared, check_keywords, overlap_error, prepare, read_only_error
 from kgen.api.sizes import plain, scalars_of
 from kgen.errors import Error, suggest
 from kgen.lang.checker import check_family
@@ -82,8 +82,7 @@ class Kernel:
             call = _remember(memory.calls, tuple(key), prepare(self._program, kind, given, scalars))
         for output, other, overlap in call.overlaps:
             if addresses[output] - addresses[other] in overlap:
-                cause = f"the output {call.names[output]} overlaps {call.names[other]}"
-                raise Error(cause, hint="give it memory of its own")
+                raise overlap_error(self._program, call.names[output], call.names[other])
         for allocate in call.allocators:
             array, address = allocate()
             arrays.append(array)
@@ -94,14 +93,14 @@ class Kernel:
         return arrays[call.outputs[0]] if len(call.outputs) == 1 else tuple(arrays[index] for index in call.outputs)
 
     def torch_op(self, name: str | None = None, /, **sizes: Any) -> Callable[..., Any]:
-        """Registers the kernel with `torch.library`, as `kgen::<its name>` or as `name`, and returns the op.
+        """Registers the kernel with `torch.library`, as `name` or under `kgen::`, and returns the op.
 
         `sizes` are the keywords that every call of the op will have, such as `stride`.
         """
         from kgen.api.torch_op import register
 
         check_keywords(self._program, sizes)
-        return register(self, self._program, name or f"kgen::{self.name}", {k: plain(v) for k, v in sizes.items()})
+        return register(self, self._program, name, {k: plain(v) for k, v in sizes.items()})
 
     def _kind(self, given: Mapping[str, Any]) -> Kind | None:
         check_keywords(self._program, given)
@@ -111,10 +110,16 @@ class Kernel:
         return kind_of(given[first])
 
     def _through_dlpack(self, given: Mapping[str, Any]) -> Any:
-        arrays = {name: dlpack.imported(name, given[name]) for name in self._program.tensors if name in given}
-        results, outputs = self(**{**given, **arrays}), self._program.outputs
+        arrays, outputs = {}, self._program.outputs
+        for name, tensor in self._program.tensors.items():
+            if name in given:
+                arrays[name], writable = dlpack.imported(name, given[name])
+                if tensor in outputs and not writable:
+                    raise read_only_error(self._program, name)
+        results, like = self(**{**given, **arrays}), given[next(iter(arrays))]
+        dlpack.hold_until_read(list(arrays.values()))
         returned = tuple(
-            given[tensor.name] if tensor.name in given else dlpack.exported(result, given[next(iter(arrays))])
+            given[tensor.name] if tensor.name in given else dlpack.exported(tensor.name, result, like)
             for tensor, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True)
         )
         return returned if len(outputs) > 1 else returned[0]

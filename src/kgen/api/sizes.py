@@ -1,8 +1,9 @@
 """Works out a call's sizes from its arrays and keywords, and holds the arrays to them."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +15,16 @@ from kgen.model.program import Program, Tensor
 from kgen.model.syntax import Axis
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
+
+
+@dataclass(frozen=True)
+class Division:
+    """A dimension that was found by dividing a merged axis by its other dimensions."""
+
+    dim: str
+    tensor: str
+    dims: tuple[str, ...]  # the axis
+    extent: int
 
 
 def plain(value: Any) -> Any:
@@ -28,6 +39,11 @@ def defaults_of(program: Program) -> dict[str, Any]:
 
 
 def scalars_of(program: Program, given: Mapping[str, Any]) -> Scalars:
+    for name, value in given.items():
+        if not isinstance(value, Real | None):
+            dtype = next(scalar.dtype for scalar in program.scalars if scalar.name == name)
+            hint = f"pass a number; or, to pass an array of one, declare {name}: {dtype}[]"
+            raise Error(f"{name} must be a number, not {type(value).__name__}", hint=hint)
     values = {**defaults_of(program), **given}
     return {s.name: scalar_value(s, plain(values.get(s.name, s.default))) for s in program.scalars}
 
@@ -36,7 +52,7 @@ def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int,
     """The array's shape and strides, counted in the tensor's elements."""
     name, dtype = tensor.name, tensor.dtype
     if view.dtype != (wanted := "uint8" if dtype.is_packed else dtype.numpy):
-        hint = f"pack it: {name}[..., 0::2] & 15 | {name}[..., 1::2] << 4" if dtype.is_packed else "convert it first"
+        hint = _packing_hint(name, view.dtype) if dtype.is_packed else "convert it first"
         raise Error(f"{name} must be {wanted}, as it is declared {dtype}, and is {view.dtype}", hint=hint)
     shape = declared_shape(tensor, view.shape)
     if any(stride % dtype.bytes for stride in view.strides_bytes):
@@ -45,6 +61,17 @@ def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int,
     if dtype.is_packed and strides:
         strides = (*(2 * stride for stride in strides[:-1]), strides[-1] if shape[-1] > 2 else 1)
     return shape, strides
+
+
+def _packing_hint(name: str, found: str) -> str:
+    """Packing what is already packed would lose most of it."""
+    if found in ("int32", "uint32"):
+        return (
+            "it is probably packed already, eight to an element, as GPTQ's weights are: make the packed axis the last "
+            f"(in PyTorch, {name}.T.contiguous()), and view it as uint8"
+        )
+    formula = f"{name}[..., 0::2] & 15 | {name}[..., 1::2] << 4"
+    return f"if it is packed already, view it as uint8; if each element is one value, pass {formula}, as uint8"
 
 
 def declared_shape(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
@@ -62,7 +89,9 @@ def _with_unit_axes(tensor: Tensor, items: Sequence[int]) -> tuple[int, ...]:
     return tuple(next(given) if axis.dims or len(items) == len(tensor.axes) else 1 for axis in tensor.axes)
 
 
-def dimensions(program: Program, shapes: Mapping[str, Sequence[int]], keywords: Mapping[str, Any]) -> dict[str, int]:
+def dimensions(
+    program: Program, shapes: Mapping[str, Sequence[int]], keywords: Mapping[str, Any]
+) -> tuple[dict[str, int], list[Division]]:
     """Every free dimension. The first to give one decides it: a keyword, an array, a default.
 
     Extents may be PyTorch's symbolic integers.
@@ -70,23 +99,27 @@ def dimensions(program: Program, shapes: Mapping[str, Sequence[int]], keywords: 
     ties = {dim: extent.name for dim, extent in program.derived.items() if extent.op == "var"}
     known = {ties.get(name, name): value for name, value in keywords.items() if name not in GEOMETRY}
     axes = [
-        ([ties.get(dim, dim) for dim in axis.dims], extent)
+        (name, tuple(ties.get(dim, dim) for dim in axis.dims), extent)
         for name, shape in shapes.items()
         for axis, extent in zip(program.tensors[name].axes, shape, strict=True)
     ]
-    axes.sort(key=lambda pair: len(pair[0]))
+    axes.sort(key=lambda axis: len(axis[1]))
     wanted, defaults = [dim for dim in program.free if dim not in program.stride_names], defaults_of(program)
+    divisions = []
     while missing := [dim for dim in wanted if dim not in known]:
-        for dims, extent in axes:
+        for name, dims, extent in axes:
             others = [known[dim] for dim in dims if dim in known]
             if len(others) == len(dims) - 1 and all(other > 0 for other in others):
-                known[next(dim for dim in dims if dim not in known)] = extent // math.prod(others)
+                found = next(dim for dim in dims if dim not in known)
+                known[found] = extent // math.prod(others)
+                if others:
+                    divisions.append(Division(found, name, dims, extent))
                 break
         else:
             if not (fallback := next((dim for dim in missing if dim in defaults), None)):
                 raise Error(f"the arrays leave {', '.join(missing)} open", hint=f"pass {missing[0]}=...")
             known[fallback] = defaults[fallback]
-    return {dim: known[dim] for dim in wanted}
+    return {dim: known[dim] for dim in wanted}, [x for x in divisions if set(x.dims) <= set(wanted)]
 
 
 def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str, Any]) -> Values:
@@ -94,12 +127,38 @@ def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str,
         if (name not in GEOMETRY or not program.windows) and not (isinstance(value, int) and value >= 0):
             raise Error(f"{name} cannot be {value!r}", hint="give a whole number")
     layouts = {name: in_elements(program.tensors[name], view) for name, view in views.items()}
-    free = dimensions(program, {name: shape for name, (shape, _) in layouts.items()}, keywords)
+    free, divisions = dimensions(program, {name: shape for name, (shape, _) in layouts.items()}, keywords)
+    for division in divisions:
+        _check_remainder(division, free)
     free |= _named_strides(program, layouts, free, keywords)
     sizes = _bound(program, {**free, **keywords})
     for name, (shape, strides) in layouts.items():
         _check_layout(program.tensors[name], shape, strides, sizes)
+    for division in divisions:
+        _warn_if_not_default(program, division, sizes)
     return sizes
+
+
+def _check_remainder(division: Division, sizes: Values) -> None:
+    if division.extent != math.prod(sizes[dim] for dim in division.dims):
+        others = " times ".join(f"{dim}={sizes[dim]}" for dim in division.dims if dim != division.dim)
+        cause = f"{_told(division)}, and {division.extent} is no multiple of {others}"
+        raise Error(cause, hint=f"pad or crop {division.tensor} to a multiple")
+
+
+def _warn_if_not_default(program: Program, division: Division, sizes: Values) -> None:
+    """A last block that is cut short looks just like smaller blocks, and then every value is wrong."""
+    dim, found = division.dim, sizes[division.dim]
+    if division.extent and (default := defaults_of(program).get(dim, found)) != found:
+        warnings.warn(
+            f"{program.name}: {_told(division)}, so this call takes {dim}={found}, though the default is {default}. "
+            f"If its last block is cut short, pad {division.tensor} to whole blocks; if not, pass {dim}={found}",
+            stacklevel=5,
+        )
+
+
+def _told(division: Division) -> str:
+    return f"{division.tensor} has {division.extent} along ({', '.join(division.dims)})"
 
 
 def _bound(program: Program, given: Mapping[str, Any]) -> Values:

@@ -1,6 +1,9 @@
 """A kernel as a `torch.library` op, which `torch.compile` can trace through without a break."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+import keyword
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,19 +12,41 @@ from kgen.api.sizes import declared_shape, dimensions, extents
 from kgen.errors import Error
 from kgen.model.program import Program
 
+Op = Callable[..., Any]
 
-def register(kernel: Callable[..., Any], program: Program, name: str, sizes: Mapping[str, Any]) -> Callable[..., Any]:
+# By name, each op and what it computes. PyTorch lets a new op take a name, and the old one's callers with it.
+_registered: dict[str, tuple[object, Op]] = {}
+_LOCK = threading.Lock()
+
+
+def register(kernel: Op, program: Program, name: str | None, sizes: Mapping[str, Any]) -> Op:
+    """The same kernel and sizes give the same op again. A default name that is taken gets a suffix."""
+    meaning = (program.kernel, sorted(sizes.items()))
+    digest = hashlib.sha256(repr(meaning).encode()).hexdigest()[:8]
+    with _LOCK:
+        for full_name in [name] if name else [f"kgen::{program.name}", f"kgen::{program.name}_{digest}"]:
+            namespace, _, own_name = full_name.partition("::")
+            if full_name not in _registered and not hasattr(getattr(torch.ops, namespace, None), own_name):
+                _registered[full_name] = meaning, _define(kernel, program, full_name, sizes)
+            if full_name in _registered and _registered[full_name][0] == meaning:
+                return _registered[full_name][1]
+    raise Error(f"{full_name} is taken by an op that computes something else", hint="give another name, or none")
+
+
+def _define(kernel: Op, program: Program, name: str, sizes: Mapping[str, Any]) -> Op:
     """Outputs that are read or have gaps cannot be made by the op. Then it takes them all, and returns nothing."""
     in_place = any(tensor.name in program.loaded or not tensor.is_dense for tensor in program.outputs)
     written = [tensor.name for tensor in program.outputs] if in_place else []
     tensors = [*(tensor.name for tensor in program.inputs), *written]
-    parameters = [f"Tensor(a{index}!) {x}" if x in written else f"Tensor {x}" for index, x in enumerate(tensors)]
-    scalars = [f"{'float' if s.dtype.is_float else 'int'}? {s.name}=None" for s in program.scalars]
+    spelled = _spellings([*tensors, *(scalar.name for scalar in program.scalars)])
+    declared = {spelling: operand for operand, spelling in spelled.items()}
+    parameters = [f"Tensor{f'(a{i}!)' * (x in written)} {spelled[x]}" for i, x in enumerate(tensors)]
+    scalars = [f"{'float' if s.dtype.is_float else 'int'}? {spelled[s.name]}=None" for s in program.scalars]
     results = [] if in_place else ["Tensor"] * len(program.outputs)
     schema = f"({', '.join(parameters + ['*'] * bool(scalars) + scalars)}) -> ({', '.join(results)})"
 
     def run(*arrays: Any, **values: Any) -> Any:
-        given = {scalar: value for scalar, value in values.items() if value is not None}
+        given = {declared[scalar]: value for scalar, value in values.items() if value is not None}
         outputs = kernel(**dict(zip(tensors, arrays, strict=True)), **{**sizes, **given})
         return None if in_place else outputs
 
@@ -29,7 +54,7 @@ def register(kernel: Callable[..., Any], program: Program, name: str, sizes: Map
         if in_place:
             return None
         shapes = {t.name: declared_shape(t, array.shape) for t, array in zip(program.inputs, arrays, strict=True)}
-        known = extents(program, dimensions(program, shapes, sizes), sizes)
+        known = extents(program, dimensions(program, shapes, sizes)[0], sizes)
         outputs = tuple(
             arrays[0].new_empty([extent(known) for extent in tensor.shape], dtype=getattr(torch, tensor.dtype.numpy))
             for tensor in program.outputs
@@ -37,9 +62,30 @@ def register(kernel: Callable[..., Any], program: Program, name: str, sizes: Map
         return outputs if len(outputs) > 1 else outputs[0]
 
     try:
-        op = torch.library.custom_op(name, run, mutates_args=written, schema=schema)
+        op = torch.library.custom_op(name, run, mutates_args=[spelled[x] for x in written], schema=schema)
     except (RuntimeError, ValueError) as refusal:
         raise Error(f"PyTorch refused the op {name}: {refusal}", hint="an op's name is namespace::name") from None
     op.register_fake(trace)
-    registered: Callable[..., Any] = op
+    if spelled != declared:
+        _take_declared_names(op, spelled)
+    registered: Op = op
     return registered
+
+
+def _spellings(names: Iterable[str]) -> dict[str, str]:
+    """`torch.compile` prints a call as Python, where `lambda=2` is no argument. It becomes `lambda_`."""
+    spelled = {name: name for name in names}
+    for name in filter(keyword.iskeyword, spelled):
+        while spelled[name] in spelled:
+            spelled[name] += "_"
+    return spelled
+
+
+def _take_declared_names(op: Any, spelled: Mapping[str, str]) -> None:
+    """The op stays a `CustomOpDef`, for the sake of `register_autograd` and `opcheck`."""
+
+    def call(self: Any, /, *arrays: Any, **values: Any) -> Any:
+        return original(self, *arrays, **{spelled.get(name, name): value for name, value in values.items()})
+
+    original = type(op).__call__
+    op.__class__ = type(type(op).__name__, (type(op),), {"__call__": call})
