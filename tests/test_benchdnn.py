@@ -103,6 +103,7 @@ def test_an_eltwise_scale_is_not_dropped_in_silence(tmp_path):
     [
         ("--wtag=BA16a64b", "blocked"),
         ("--attr-post-ops=add:f32:3:AB8a8b", "blocked"),
+        ("--grouped=0:2:1+1 --attr-post-ops=mul:f32:3:grouped", "grouped"),
         ("--encoding=csr+0.9::", "sparsity"),
         ("--attr-dropout=0.5:1", "dropout"),
         ("--attr-rounding-mode=dst:stochastic", "stochastic"),
@@ -164,6 +165,57 @@ def test_an_unsupported_problem_leaves_the_rest(tmp_path, options, reason):
 def test_errors_name_the_place_and_the_cause(tmp_path, line, message):
     with pytest.raises(kgen.Error, match=rf"(?s)sample.txt:2:\d+: .*{re.escape(message)}"):
         load(tmp_path, f"--reset\n{line}")
+
+
+@pytest.mark.parametrize("options", ["--grouped=0:4:balanced", ""])
+def test_the_shapes_of_a_grouped_matmul_are_unsupported(tmp_path, options):
+    (skipped,) = load(tmp_path, f"{options} 32x64:4x64x32").skipped
+    assert "grouped" in skipped.reason
+
+
+@pytest.mark.parametrize(
+    "text", ["2x3:3x4 --dt=f16 --wtag=ba", "benchdnn 2x3:3x4 --dt=f16 --wtag=ba\nbenchdnn 1x1:1x1"]
+)
+def test_options_after_the_last_problem_are_named(tmp_path, text):
+    with pytest.warns(UserWarning, match=r":1:\d+: --dt=f16 --wtag=ba does nothing"):
+        assert names(load(tmp_path, text))[0] == "f32_ab_ab[m=2,n=4,k=3]"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_may_end_by_clearing_its_options(tmp_path):
+    assert len(load(tmp_path, '--dt=f16 2x3:3x4n"benchdnn"\n--dt= --mode=P --reset').problems) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_command_of_a_script_starts_from_the_defaults(tmp_path):
+    script = """#!/bin/sh
+cd tests/benchdnn
+make -j8 benchdnn
+./benchdnn --matmul --dt=f16 --attr-post-ops="relu" 1x2:2x3 | tee log
+$BENCH --mode=P --matmul 4x2:2x3 && ./benchdnn --matmul '--dt=bf16' 5x2:2x3
+echo done"""
+    expected = ["bf16_ab_ab[m=5,n=3,k=2]", "f16_ab_ab_relu[m=1,n=3,k=2]", "f32_ab_ab[m=4,n=3,k=2]"]
+    assert names(load(tmp_path, script)) == expected
+
+
+OUTPUT = """create: --matmul --dt=f16:f16:f16 1x2:2x3
+run: --matmul --dt=f16:f16:f16 1x2:2x3
+[   0][DST][0:0] exp_f32: 1 exp: 1 got: 2 diff: 1 rdiff: 1
+0:FAILED (errors:1 total:3) (5 ms) __REPRO: --impl=jit:gemm --matmul --dt=f16:f16:f16 1x2:2x3
+1:SKIPPED (Data type not supported) (0 ms) __REPRO: --matmul 1x2:2x3
+Output template: perf,%engine%,%impl%,%name%,%prb%,%Gops%,%-time%
+perf,cpu,jit:gemm,,--mode=P --matmul --skip-impl=ref,x64 --dt=bf16 1x2:2x3,1.2e-08,0.001
+===========================================================
+= Failed cases summary (--summary=no-failures to disable) =
+0:FAILED (errors:1 total:3) (5 ms) __REPRO: --impl=jit:gemm --matmul --dt=f16:f16:f16 1x2:2x3
+tests:2 passed:0 skipped:1 mistrusted:0 unimplemented:0 invalid_arguments:0 failed:1 listed:0
+"""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("command", ["", "$ ./benchdnn --matmul --dt=f16,f32,bf16 1x2:2x3\n"])
+def test_benchdnns_output_gives_each_problem_once(tmp_path, command):
+    assert summary(load(tmp_path, command + OUTPUT)) == summary(load(tmp_path, "--dt=f16,f32,bf16 1x2:2x3"))
 
 
 def test_one_run_reports_each_bad_line(tmp_path):

@@ -61,6 +61,8 @@ def test_both_operands_broadcast(one):
         ("--attr-post-ops=add:f32:per_oc", "add_src", (1, 3, 1)),
         ("--attr-post-ops=binary_add:f32:per_dim_01", "add_src", (2, 3, 1)),
         ("--attr-post-ops=add:f32:per_tensor", "add_src", (2, 3, 5)),
+        ("--attr-post-ops=add:f32:per_ocic", "add_src", (2, 3, 1)),
+        ("--attr-zero-points=dst:per_ocic", "dst_zp", (1, 3, 5)),
         ("--attr-zero-points=dst:per_oc", "dst_zp", (1, 1, 5)),
     ],
 )

@@ -62,6 +62,50 @@ def test_unsupported_problems_are_listed_and_the_rest_is_written(run, tmp_path):
     assert len(load_paths([tmp_path / "specs"]).problems) == 1
 
 
+CONV = "MIOpenDriver conv -F 1"
+CALL = (
+    "onednn_verbose,exec,cpu,matmul,jit,undef,src:f32::blocked:ab::f0 wei:f32::blocked:ab::f0 dst:f32::blocked:ab::f0"
+)
+OBJECT = "1\t2\t3\ttensor_operation_instance/gpu/reduce/device_reduce_instance_blockwise_f32_f32_f32_max.cpp.o\tff"
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ("2x3:3x4", "2x3:4x4"),
+        ("2x3:3x4", "--strides=::1x1 2x3:3x4"),
+        ("./benchdnn --matmul 2x3:3x4", "./benchdnn --conv mb1ic3"),
+        ("./benchdnn --matmul 2x3:3x4", "./benchdnn --matmul --batch=absent"),
+        ("./benchdnn --matmul 2x3:3x4", "./bench --matmul"),
+        (CONV, f"{CONV} --novel 1"),
+        (CONV, f"{CONV} -y 99"),
+        (f"{CALL},,,2x3:3x4,0.1", CALL),
+        (TABLE.strip(), "1\tTensor<[2,3]>, dims: [1, 1]"),
+        (f"# ninja log v5\n{OBJECT}", OBJECT.replace("reduce/", "novel/")),
+    ],
+)
+def test_an_unreadable_line_is_named_and_the_rest_is_offered(run, tmp_path, good, bad):
+    text, number = f"{good}\n{bad}", good.count("\n") + 2
+    with pytest.raises(kgen.Error, match=rf"(?s)ops.txt:{number}:.*kgen import ops.txt --out specs --skip-unreadable"):
+        run(text)
+    result = run(text, "--skip-unreadable")
+    assert (result.exit_code, f"ops.txt:{number}: line {number}: " in result.output) == (1, True)
+    rest = {spec: spec.read_text() for spec in (tmp_path / "specs").iterdir()}
+    assert rest
+    assert run(good).exit_code == 0
+    assert rest == {spec: spec.read_text() for spec in (tmp_path / "specs").iterdir()}
+
+
+def test_a_skipped_option_takes_its_problems_with_it(run, tmp_path):
+    run("--dt=f17 1x1:1x1\n--dt=f16 2x2:2x2\n--wtga=ba 3x3:3x3\n--dt=f16 4x4:4x4\n--reset 5x5:5x5", "--skip-unreadable")
+    assert [problem.sizes["m"] for problem in load_paths([tmp_path / "specs"]).problems] == [2, 5]
+
+
+def test_skipping_every_line_is_an_error_that_names_them(run):
+    with pytest.raises(kgen.Error, match=r"(?s)ops.txt:1:.*--novel.*holds no convolution"):
+        run(f"{CONV} --novel 1", "--skip-unreadable")
+
+
 def test_from_settles_a_file_that_reads_both_ways(run, tmp_path):
     text = "# Tensor<[2,3]>, dims: [1, 0]\n2x3:3x4\n"
     with pytest.raises(kgen.Error, match="both benchdnn and op-table"):

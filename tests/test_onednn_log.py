@@ -16,6 +16,8 @@ def line(tensors=TENSORS, attributes="attr-post-ops:eltwise_relu", problem="64x3
     ("logged", "batch"),
     [
         (line(), BATCH),
+        *((line().replace(",", separator), BATCH) for separator in (";", "\t", ", ")),
+        ('"' + line().strip().replace(",", '","') + '"', BATCH),
         ("[worker 3] " + line(start="v1,1693533460193.346924,primitive,exec").replace("\n", "\r\n"), BATCH),
         (
             line(OLD_TENSORS, "attr-post-ops:eltwise_relu ", "64x32:32x16:64x16", "exec").replace("onednn", "dnnl"),
@@ -40,6 +42,66 @@ def test_a_logged_call_is_its_batch_line(tmp_path, logged, batch):
     assert summary(load(tmp_path, logged)) == summary(load(tmp_path, batch))
 
 
+@pytest.mark.parametrize(
+    ("logged", "batch"),
+    [
+        ("attr-scales:src0:0:f32:host_scalar+wei:2:f32", "scales=src:common+wei:per_oc"),
+        ("attr-zero-points:dst:0:s32:host_scalar", "zero-points=dst:common"),
+        ("attr-post-ops:binary_select:f32:3:ba", "post-ops=select:f32.3.ba"),
+        ("attr-post-ops:binary_select:f32:0", "post-ops=select:f32:per_tensor"),
+        ("attr-post-ops:binary_add:f16:3:ab:48x1+sum", "post-ops=add:f16:3:any:48x1+sum"),
+        ("attr-post-ops:binary_mul:f16:1:48x1", "post-ops=mul:f16:1:any:48x1"),
+        ("attr-post-ops:eltwise_relu:0:0:2", "post-ops=relu+linear:2"),
+        ("attr-oscale:0:nan ", "oscale=common"),
+        ("post_ops:'sum:2;eltwise_relu;binary_add:f32:2;';", "post-ops=sum:2+relu+add:f32:per_oc"),
+        ("post_ops:'eltwise_soft_relu;eltwise_gelu;';", "post-ops=soft_relu:1+gelu_tanh"),
+        ("post_ops:'eltwise_hardswish:0:0:3;';", f"post-ops=hardswish:{1 / 6}:0.5+linear:3"),
+        (
+            "scratchpad_mode:user;oscale:0:0.5;zero_points:'src:0:3_dst:0:*';",
+            "oscale=common:0.5 --attr-zero-points=src:common:3+dst:common",
+        ),
+    ],
+)
+def test_attributes_as_each_version_logs_them(tmp_path, logged, batch):
+    expected = summary(load(tmp_path, f"{BATCH} ".replace("post-ops=relu", batch)))
+    assert summary(load(tmp_path, line(attributes=logged))) == expected
+
+
+def test_a_select_operand_may_have_gaps(tmp_path):
+    (problem,) = load(tmp_path, line(attributes="attr-post-ops:binary_select:f32:3:ab:48x1")).problems
+    assert (problem.sizes["select_src_m"], problem.program.tensors["condition"].dims) == (48, ("m", "n"))
+
+
+def test_the_first_logs_give_sizes_by_letter(tmp_path):
+    tensors = OLD_TENSORS.replace(":ab:", ":abc:").replace(":ba:", ":abc:")
+    library = load(tmp_path, line(OLD_TENSORS, "", "m2n3k4") + line(tensors, "", "b5m2n3k4"))
+    assert [dict(p.sizes) for p in library.problems] == [{"m": 2, "n": 3, "k": 4}, {"b": 5, "m": 2, "n": 3, "k": 4}]
+
+
+@pytest.mark.parametrize(
+    ("logged", "reason"),
+    [
+        (line(attributes="attr-scales:src0:3:e8m0:1x32:dynamic_mx"), "block scaling"),
+        (line(attributes="attr-scales:dst:3:f8_e4m3:1x16:dynamic_fp"), "block scaling"),
+        (line(attributes="attr-post-ops:binary_add:f16:3:AB8a8b:48x1"), "blocked"),
+        (line(problem="64x32:4x32x16"), "grouped"),
+    ],
+)
+def test_an_unsupported_call_leaves_the_rest(tmp_path, logged, reason):
+    library = load(tmp_path, line() + logged)
+    assert (len(library.problems), [reason in item.reason for item in library.skipped]) == (1, [True])
+
+
+def test_two_threads_may_print_on_one_line(tmp_path):
+    assert [problem.repeat for problem in load(tmp_path, line().strip() + line()).problems] == [2]
+
+
+@pytest.mark.parametrize("other", [line()[:40], line()[20:], line(start="v1,graph,exec").replace("matmul", "100002")])
+def test_what_looks_like_a_call_is_named(tmp_path, other):
+    with pytest.warns(UserWarning, match="sample.txt:2: .* left out"):
+        assert len(load(tmp_path, line() + other).problems) == 1
+
+
 def test_equal_calls_are_counted_among_other_lines(tmp_path):
     log = [
         "loading the model\n",
@@ -51,7 +113,7 @@ def test_equal_calls_are_counted_among_other_lines(tmp_path):
         line(attributes="attr-scratchpad:user attr-post-ops:eltwise_relu"),
         line().replace("matmul", "reorder"),
     ]
-    with pytest.warns(UserWarning, match="1 reorder"):
+    with pytest.warns(UserWarning, match=":8: reorder is not a matmul"):
         problems = load(tmp_path, "".join(log)).problems
     assert [(problem.sizes["m"], problem.repeat, problem.at.line) for problem in problems] == [(64, 3, 4), (1, 1, 5)]
 

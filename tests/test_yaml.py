@@ -4,6 +4,7 @@ import pytest
 import yaml
 from importing import load
 
+import kgen
 from kgen.lang.parser import parse
 from kgen.lang.yaml_spec import parse_yaml
 from kgen.sources import load_text
@@ -35,6 +36,7 @@ KGEN = """kernel linear_relu for T in f16, bf16 for (X, L) in (f32, [m, n]), (f1
     "text",
     [
         YAML,
+        f"```yaml\n{YAML}```\n",
         "\ufeff# Größen\n---\n" + YAML.replace("\n", "  \r\n\r\n"),
         yaml.safe_dump(yaml.safe_load(YAML), sort_keys=False, width=20),
         json.dumps(yaml.load(YAML, yaml.BaseLoader)),
@@ -44,6 +46,31 @@ def test_both_spellings_are_one_kernel(tmp_path, text):
     expected = [program.kernel for program in load_text(KGEN).programs]
     assert [program.kernel for program in load(tmp_path, text, "a.yml").programs] == expected
     assert [program.kernel for program in load_text(text).programs] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (YAML.replace("name: ", "name:\xa0"), r":2:10: a no-break space \(U\+00A0\)"),
+        (YAML.replace("    math", "\xa0\xa0\xa0\xa0math"), ":7:1: a no-break space"),
+        (YAML.replace("k: 1024", "k:\u202f1024"), ":8:18: a narrow no-break space"),
+        (YAML.replace("  - name", "\t- name"), ":2:1: a tab"),
+        (YAML.replace('"T[n]"', "\u201cT[n]\u201d"), ":4:48: a left double quotation mark"),
+        (KGEN.replace("math", "ma\u200bth"), ":5:5: a zero width space"),
+        (KGEN.replace("-inf", "\u2212inf"), ":8:24: a minus sign"),
+        (KGEN.replace("math ", "math\ufffd"), ":5:7: a byte that is not UTF-8"),
+        (KGEN.replace(" ", "\xa0").replace("matmul(x,", "matmul(x,,"), "did not expect ','"),
+        ("# \u201cnote\u201d\n" + YAML.replace("math:", "maths:"), "unknown key maths"),
+    ],
+    ids=lambda value: value if len(value) < 60 else "",
+)
+def test_a_pasted_character_is_named_if_it_is_at_fault(text, message):
+    with pytest.raises(kgen.Error, match=message):
+        load_text(text)
+
+
+def test_odd_spaces_may_separate_words():
+    assert load_text(KGEN.replace(" ", "\xa0\t")).programs[0].kernel == load_text(KGEN).programs[0].kernel
 
 
 def test_words_that_yaml_takes_for_values_stay_names():

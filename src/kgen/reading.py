@@ -1,5 +1,6 @@
 """Reads a user's file as text, and states how much input kgen takes."""
 
+import re
 from pathlib import Path
 
 from kgen.errors import Error, Location, cannot
@@ -23,6 +24,12 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
             "the file is not UTF-8 text", Location(str(path)), "if it is UTF-16 or a workbook, save it as UTF-8"
         )
     return text
+
+
+def without_markup(text: str) -> str:
+    """Without a terminal's colours and markdown's code fences, which come along when text is copied. Lines stay put."""
+    text = re.sub(r"\x1b\[[0-9;]{0,40}[mK]", "", text)
+    return re.sub(r"(?m)^ {0,8}```+[\w-]* *$", "", text) if "```" in text else text
 
 
 def check_problem_count(count: int, at: Location | None = None) -> None:

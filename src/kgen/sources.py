@@ -2,23 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kgen.engines.pins import check_schedule
 from kgen.errors import Error, Location, raise_all
 from kgen.importers.formats import importer_for
 from kgen.importers.importer import Imported, Skipped, Source
+from kgen.importers.omissions import Unreadable, with_offer
 from kgen.lang.checker import check_family, suggest_dtype
 from kgen.lang.family import member_count
+from kgen.lang.lookalikes import blame_lookalike
 from kgen.lang.parser import parse
 from kgen.lang.sizes import problems_of, with_unique_names
 from kgen.lang.yaml_spec import parse_yaml
 from kgen.model import syntax
 from kgen.model.problem import Problem
 from kgen.model.program import Program
-from kgen.reading import MAX_SPEC_BYTES, check_problem_count, read_text
+from kgen.reading import MAX_SPEC_BYTES, check_problem_count, read_text, without_markup
 from kgen.tables.dtypes import DTYPES
 
 SPEC_SUFFIXES = (".kgen", ".yaml", ".yml")
@@ -69,16 +71,48 @@ def load_paths(paths: Sequence[Path]) -> Library:
     return check_kernels(kernels, skipped, errors)
 
 
-def import_file(path: Path, format_name: str | None = None, dtype: str | None = None) -> Imported:
+def import_file(
+    path: Path, format_name: str | None = None, dtype: str | None = None, skip_unreadable: bool = False
+) -> Imported:
     if format_name is None and path.suffix.lower() in SPEC_SUFFIXES:
         raise Error(f"{path} is a spec already", hint="give it to kgen build as it is")
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"unknown type {dtype}", hint=suggest_dtype(dtype))
-    source = Source(path, read_text(path), dtype)
+    source = Source(path, without_markup(read_text(path)), dtype)
     importer = importer_for(source, format_name)
     if dtype is not None and not importer.takes_dtype:
         raise Error(f"a {importer.name} file gives its own types", Location(str(path)), "leave --dtype out")
-    return importer.read(source)
+    unreadable = Unreadable(skip_unreadable)
+    try:
+        imported = importer.read(source, unreadable)
+    except Error as error:
+        if skip_unreadable:  # nothing is left, or the file as a whole is at fault
+            raise_all([*unreadable.first(), error])
+        raise with_offer(error, path) if unreadable.lines else error from None
+    if not skip_unreadable:
+        return imported
+    specs = {stem: tuple(_with_valid_sizes(kernels, unreadable)) for stem, kernels in imported.specs.items()}
+    left_out = (
+        Skipped(f"line {at.line}", at, f"cannot be read: {error.cause}") for error, at in unreadable.lines.values()
+    )
+    skipped = sorted((*left_out, *imported.skipped), key=lambda item: (item.at.file, item.at.line))
+    return replace(imported, specs=specs, skipped=tuple(skipped))
+
+
+def _with_valid_sizes(kernels: Iterable[syntax.Kernel], unreadable: Unreadable) -> Iterator[syntax.Kernel]:
+    """Some faults of a line, such as a filter larger than its image, show only when its kernel is checked."""
+    for kernel in kernels:
+        valid: list[syntax.Size] = []
+        try:
+            check_kernels([kernel])
+            valid += kernel.sizes
+        except Error:
+            for size in kernel.sizes:
+                with unreadable.at(size.at):
+                    check_kernels([replace(kernel, sizes=(size,))])
+                    valid.append(size)
+        if valid or not kernel.sizes:
+            yield replace(kernel, sizes=tuple(valid))
 
 
 def load_text(text: str) -> Library:
@@ -90,7 +124,11 @@ def load_text(text: str) -> Library:
 
 
 def _parse_spec(text: str, file: str, is_yaml: bool) -> list[syntax.Kernel]:
-    kernels = (parse_yaml if is_yaml else parse)(text, file)
+    parser, text = parse_yaml if is_yaml else parse, without_markup(text)
+    try:
+        kernels = parser(text, file)
+    except Error as error:
+        raise blame_lookalike(error, text, file, parser) from None
     if not kernels:
         raise Error("this spec holds no kernel", Location(file), "add one, or remove the file")
     return kernels

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kgen.errors import Location
+from kgen.errors import Errors, Location
 from kgen.model.syntax import Kernel
 
 
@@ -41,5 +41,5 @@ class Imported:
 class Importer:
     name: str  # as `--from` takes it
     recognises: Callable[[str], bool]  # from the text
-    read: Callable[[Source], Imported]
+    read: Callable[[Source, Errors], Imported]  # it adds each line that it cannot read to the errors
     takes_dtype: bool = False

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from kgen.cli import options
+from kgen.errors import Error
 
 
 def command(
@@ -15,16 +16,23 @@ def command(
         str | None, typer.Option("--from", metavar="FORMAT", help="The file's format. Default: told from its content.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace specs even if they were edited.")] = False,
+    skip_unreadable: Annotated[
+        bool, typer.Option("--skip-unreadable", help="List the lines that cannot be read, and import the rest.")
+    ] = False,
 ) -> None:
     """Write another tool's file as specs."""
     from kgen.build import results
     from kgen.cli.display import console
     from kgen.cli.listing import describe_skipped, describe_totals, listed_problems
+    from kgen.importers.omissions import with_offer
     from kgen.importers.writing import write_specs
     from kgen.sources import check_kernels, import_file
 
-    imported = import_file(file, format_name, dtype)
-    library = check_kernels(imported.kernels, imported.skipped)
+    imported = import_file(file, format_name, dtype, skip_unreadable)
+    try:
+        library = check_kernels(imported.kernels, imported.skipped)
+    except Error as error:
+        raise error if skip_unreadable else with_offer(error, file) from None
     written = write_specs(imported, file, out, force)
     for line in describe_skipped(library):
         console.print(line)

@@ -9,11 +9,16 @@ from kgen.errors import Error, Errors, Location, Unsupported
 from kgen.importers.benchdnn.batch import Entry, entries
 from kgen.importers.benchdnn.lowering import lower
 from kgen.importers.benchdnn.tokens import Stream
+from kgen.importers.benchdnn.transcripts import holds_command
 from kgen.importers.collecting import collect
 from kgen.importers.importer import Imported, Importer, Skipped, Source
 from kgen.model.syntax import Size
 
-_SIGN = re.compile(r"(?<!\S)(?:#.*|([0-9]+x[0-9x]+:[0-9]|--batch=|--reset\b|--[sd]?dt=|--matmul\b))", re.IGNORECASE)
+# Comments and the records of a log are passed over.
+_SIGN = re.compile(
+    r"(?<!\S)(?:#.*|(?:onednn|dnnl)_verbose *[,;\t].*|([0-9]+x[0-9x]+:[0-9]|--batch=|--reset\b|--[sd]?dt=|--matmul\b))",
+    re.IGNORECASE,
+)
 
 
 def import_entries(origin: Path, found: Iterable[Entry], errors: Errors) -> Imported:
@@ -31,8 +36,11 @@ def import_entries(origin: Path, found: Iterable[Entry], errors: Errors) -> Impo
     return collect(origin, problems, skipped)
 
 
-def _read(source: Source) -> Imported:
-    errors = Errors()
+def _recognises(text: str) -> bool:
+    return any(match[1] for match in _SIGN.finditer(text)) or holds_command(text)
+
+
+def _read(source: Source, errors: Errors) -> Imported:
     imported = import_entries(source.path, entries(Stream().read(source.path, source.text), errors), errors)
     if not imported.kernels and not imported.skipped:
         hint = "a problem looks like 64x32:32x16, and --match must let it through"
@@ -40,4 +48,4 @@ def _read(source: Source) -> Imported:
     return imported
 
 
-IMPORTER = Importer("benchdnn", lambda text: any(match[1] for match in _SIGN.finditer(text)), _read)
+IMPORTER = Importer("benchdnn", _recognises, _read)

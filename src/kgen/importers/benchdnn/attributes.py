@@ -94,7 +94,9 @@ def _post_op(text: str) -> PostOp:
         operand, condition = values.fields(rest, 2, "select:DT.MASK.TAG:MASK.TAG")
         mask, tag = values.fields(condition, 2, "MASK.TAG", ".")
         return Binary(
-            name, _extra(*values.fields(operand, 3, "DT.MASK.TAG", ".")), _extra("s8", mask or "per_tensor", tag)
+            name,
+            _extra(*values.fields(operand, 4, "DT.MASK.TAG.STRIDES", ".")),
+            _extra("s8", mask or "per_tensor", tag),
         )
     return Binary(name, _extra(*values.fields(rest, 4, f"{name}:DT:MASK:TAG:STRIDES")))
 

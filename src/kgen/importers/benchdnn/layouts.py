@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kgen.errors import Error, Unsupported
 from kgen.importers.benchdnn.case import Case, Mask, Quantity, Shape
+from kgen.importers.benchdnn.values import GROUPED
 from kgen.model.syntax import Axis
 
 QUANTITY_POLICIES = ("per_oc", "per_dim_1", "per_ocic", "per_tensor")
@@ -26,6 +27,8 @@ def check_tag(text: str) -> str:
     if re.fullmatch(r"[a-zA-Z]+([0-9]+[a-z])+", text):
         raise Unsupported(f"kgen has no blocked layouts ({text})")
     tag = text.lower()
+    if tag == "grouped":
+        raise Unsupported(f"kgen has no {GROUPED}")
     if tag not in _ALIASES and not (re.fullmatch("[a-lx]+", tag) and len(set(tag)) == len(tag)):
         raise Error(f"unknown tag {text!r}", hint="name each axis once, slowest first, as in ab, ba or acb")
     return tag
@@ -49,17 +52,18 @@ def axis_order(tag: str, strides: Shape, rank: int, tensor: str) -> list[int]:
 
 
 def quantity_bits(mask: Mask, rank: int) -> int:
-    """Here, `per_oc` is the last axis."""
-    return post_op_bits(1 << (rank - 1) if mask in ("per_oc", "per_dim_1") else mask, rank)
+    """Here, `per_oc` is the last axis, and `per_ocic` the last two."""
+    last: dict[Mask, int] = {"per_oc": 1 << (rank - 1), "per_dim_1": 1 << (rank - 1), "per_ocic": 3 << (rank - 2)}
+    return last.get(mask) or post_op_bits(mask, rank)
 
 
 def post_op_bits(mask: Mask, rank: int) -> int:
-    """Here, `per_oc` is axis 1 at every rank."""
+    """Here, `per_oc` is axis 1 at every rank, and `per_ocic` axes 0 and 1."""
     if isinstance(mask, int):
         return mask
     if mask.startswith("per_dim_"):
         return sum(1 << int(axis) for axis in mask.removeprefix("per_dim_"))
-    return {"per_oc": 2, "per_ocic": 3 << (rank - 2), "per_tensor": (1 << rank) - 1}[mask]
+    return {"per_oc": 2, "per_ocic": 3, "per_tensor": (1 << rank) - 1}[mask]
 
 
 @dataclass(frozen=True)

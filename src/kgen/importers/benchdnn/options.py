@@ -38,7 +38,7 @@ def _refuse(feature: str) -> Option:
 OPTIONS = {
     "dt": Option("dtypes", values.dtypes),
     "encoding": Option(None, attributes.encoding),
-    "grouped": _refuse("grouped (ragged) matmul"),
+    "grouped": _refuse(values.GROUPED),
     "stag": Option("src_tag", check_tag, keeps_case=True),
     "wtag": Option("wei_tag", check_tag, keeps_case=True),
     "dtag": Option("dst_tag", check_tag, keeps_case=True),
@@ -61,17 +61,9 @@ OPTIONS = {
 _FORMER = {"cfg": ("dt", Option("dtypes", values.configuration)), "bia_dt": ("bia-dt", OPTIONS["bia-dt"])}
 # These say how benchdnn runs, and not what it computes.
 _OF_THE_RUN = (
-    *("allow-enum-tags-only", "attr-same-pd-check", "canonical", "check-ref-impl", "cold-cache", "cpu-isa-hints"),
-    *(
-        "ctx-exe",
-        "ctx-init",
-        "engine",
-        "execution-mode",
-        "fast-ref",
-        "fast-ref-gpu",
-        "fix-times-per-prb",
-        "global-impl",
-    ),
+    *("allow-enum-tags-only", "attr-same-pd-check", "buffer-prefix", "canonical", "check-ref-impl", "cold-cache"),
+    *("cpu-isa-hints", "ctx-exe", "ctx-init", "engine", "execution-mode", "fast-ref", "fast-ref-gpu"),
+    *("fix-times-per-prb", "global-impl"),
     *("global-skip-impl", "impl", "matmul", "max-ms-per-prb", "mem-check", "memory-kind", "mode", "mode-modifier"),
     *("num-streams", "perf-template", "repeats-per-prb", "skip-impl", "start", "stream-kind", "summary", "verbose"),
 )
@@ -99,6 +91,12 @@ def choices(token: str) -> tuple[str, tuple[Choice, ...]] | None:
     check_problem_count(len(items))
     parsed = {item: _choice(f"--{written}={item}", option, item) for item in dict.fromkeys(items)}
     return name, tuple(parsed[item] for item in items)
+
+
+def list_name(token: str) -> str | None:
+    """The option that a token is meant to set, whatever its value."""
+    name = token.removeprefix("--").partition("=")[0].lower()
+    return _FORMER[name][0] if name in _FORMER else name if name in OPTIONS else None
 
 
 def _choice(printed: str, option: Option, item: str) -> Choice:

@@ -1,93 +1,78 @@
 """Reads MIOpenDriver's and ckProfiler's convolution commands, from a list, a script or a log."""
 
-import re
-import warnings
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from kgen.errors import Error, Errors, Location, Unsupported
+from kgen.importers import shell
 from kgen.importers.collecting import collect
 from kgen.importers.conv_commands import ck_profiler, miopen
-from kgen.importers.conv_commands.calls import Call, Word
+from kgen.importers.conv_commands.calls import Call
+from kgen.importers.conv_commands.finding import Command, convolutions, holds_convolution
 from kgen.importers.importer import Imported, Importer, Skipped, Source
+from kgen.importers.omissions import warn_of_lines
 from kgen.model.syntax import Size
 
-_PROGRAM = re.compile(r"""(MIOpenDriver|ckProfiler)(?:\.exe)?["']?(?=[^\S\n]+[\w-])""", re.IGNORECASE)
-# What MIOpen's logger puts in front of a call. A call made twice is one problem; a line written twice is two.
-_LOGGED = re.compile(r"MIOpen(?:\(\w+\))?:|\[LogCmd", re.IGNORECASE)
-_WORD = re.compile(r"[^\s;]+|;")
-_ENDS_COMMAND = re.compile(r"#|;|\||&|\d?>")
+_Found = tuple[Call | Skipped, Command]
 
 
-@dataclass
-class _Command:
-    program: str
-    words: list[Word]  # the operation, then its arguments
-    at: Location
-    logged: bool
-
-    @property
-    def is_convolution(self) -> bool:
-        return "conv" in self.words[0].text.lower() or self.words[0].text.startswith("-")
-
-
-def _commands(text: str, file: str) -> Iterator[_Command]:
-    lines = text.split("\n")
-    for index, line in enumerate(lines):
-        for match in _PROGRAM.finditer(line.partition(" # ")[0] if not line.lstrip().startswith("#") else ""):
-            if words := list(_words(lines, index, match.end(), file)):
-                at = Location(file, index + 1, match.start() + 1, line)
-                yield _Command(match[1].lower(), words, at, bool(_LOGGED.search(line, 0, match.start())))
-
-
-def _words(lines: list[str], index: int, start: int, file: str) -> Iterator[Word]:
-    """The words of one shell command, without the quotes and backslashes that flags such as -# and -$ need."""
-    for number in range(index, len(lines)):
-        line = lines[number]
-        for match in _WORD.finditer(line, start if number == index else 0):
-            if _ENDS_COMMAND.match(match[0]) or _PROGRAM.match(line, match.start()):
-                return
-            if text := match[0].replace("\\", "").strip("\"'"):
-                yield Word(text, Location(file, number + 1, match.start() + 1, line))
-        if not line.rstrip().endswith("\\"):
-            return
-
-
-def _recognises(text: str) -> bool:
-    return bool(_PROGRAM.search(text)) and any(command.is_convolution for command in _commands(text, ""))
-
-
-def _read(source: Source) -> Imported:
-    calls: dict[tuple[Call, int], Size] = {}
-    skipped: dict[tuple[str, int], Skipped] = {}
-    others: Counter[str] = Counter()
-    errors = Errors()
-    for serial, command in enumerate(_commands(source.text, str(source.path)), start=1):
-        operation, own = command.words[0], 0 if command.logged else serial
-        if not command.is_convolution:
-            if command.words[1:] and re.match(r"-|\d", command.words[1].text):
-                others[operation.text] += 1
-            continue
-        try:
-            for call in (miopen if command.program == "miopendriver" else ck_profiler).calls(command.words):
-                size = calls.get((call, own), Size(call.settings(), 0, at=command.at))
-                calls[call, own] = replace(size, repeat=size.repeat + 1)
-        except Unsupported as refusal:
-            name = " ".join(word.text for word in command.words)
-            seen = skipped.get((name, own), Skipped(name, refusal.at or command.at, refusal.cause, 0))
-            skipped[name, own] = replace(seen, repeat=seen.repeat + 1)
-        except Error as error:
-            errors.add(error, command.at)
+def _read(source: Source, errors: Errors) -> Imported:
+    problems, skipped = [], []
+    counted = _counted(_calls(convolutions(source.text, str(source.path)), errors))
     errors.check()
-    if not calls and not skipped:
+    if not counted:
         hint = "a line looks like: MIOpenDriver convfp16 -n 64 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -F 1"
         raise Error("this file holds no convolution command", Location(str(source.path)), hint)
-    if others:
-        listed = ", ".join(f"{count} {name!r}" for name, count in others.items())
-        warnings.warn(f"{source.path}: commands that are not convolutions are left out: {listed}", stacklevel=1)
-    kernels = {kind: kind.kernel() for kind in {call.kind for call, _ in calls}}
-    return collect(source.path, ((kernels[call.kind], size) for (call, _), size in calls.items()), skipped.values())
+    kernels = {kind: kind.kernel() for kind in {call.kind for call, _, _ in counted if isinstance(call, Call)}}
+    for call, command, repeat in counted:
+        if isinstance(call, Skipped):
+            skipped.append(replace(call, repeat=repeat))
+        else:
+            problems.append((kernels[call.kind], Size(call.settings(), repeat, at=command.at)))
+    _warn_of_output_padding(source.path, ((call, command) for call, command, _ in counted))
+    return collect(source.path, problems, skipped)
 
 
-IMPORTER = Importer("conv", _recognises, _read)
+def _calls(commands: Iterable[Command], errors: Errors) -> Iterator[_Found]:
+    for command in commands:
+        is_miopen, is_logged = command.program == "miopendriver", command.role != "typed"
+        try:
+            calls = miopen.calls(command.words, is_logged) if is_miopen else ck_profiler.calls(command.words)
+            yield from ((call, command) for call in calls)
+        except Unsupported as refusal:
+            name = " ".join(word.text for word in command.words)
+            yield Skipped(name, refusal.at or command.at, refusal.cause), command
+        except Error as error:
+            # MIOpen's errors quote their word. Among ckProfiler's, a variable may stand for any number.
+            arguments = error.cause if is_miopen else " ".join(word.text for word in command.words)
+            errors.add(shell.blame_variable(error, arguments), command.at)
+
+
+def _counted(found: Iterable[_Found]) -> list[tuple[Call | Skipped, Command, int]]:
+    """A call made twice is one problem; a line typed twice is two. A log counts the calls of what was typed."""
+    first: dict[tuple[Call | str, int], _Found] = {}
+    made: dict[Call | str, int] = {}
+    for serial, (call, command) in enumerate(found, start=1):
+        key = call.name if isinstance(call, Skipped) else call
+        first.setdefault((key, serial if command.role == "typed" else 0), (call, command))
+        if command.role != "typed":
+            made[key] = made.get(key, 0) + (command.role == "call")
+    return [
+        (call, command, made.get(key) or 1)
+        for (key, serial), (call, command) in first.items()
+        if not (serial and key in made)
+    ]
+
+
+def _warn_of_output_padding(path: Path, found: Iterable[_Found]) -> None:
+    lines = [
+        command.at.line
+        for call, command in found
+        if command.role != "typed" and isinstance(call, Call) and call.kind.transposed
+        if any(axis.stride > 1 for axis in call.axes)
+    ]
+    warn_of_lines(path, lines, "MIOpen does not log a transposed convolution's output padding, so it is taken as 0")
+
+
+IMPORTER = Importer("conv", holds_convolution, _read)

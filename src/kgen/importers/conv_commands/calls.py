@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kgen.errors import Error, Location
+from kgen.errors import Error
+from kgen.importers.shell import Word
 from kgen.lang.parser import parse
 from kgen.model.syntax import Kernel, Setting, Value
 
@@ -12,16 +13,11 @@ IMAGE, TAPS, CONVOLVED = "dhw", "trs", "opq"  # fewer axes take the last names
 _MAX_DIGITS = 15
 
 
-@dataclass(frozen=True)
-class Word:
-    text: str
-    at: Location
-
-    def whole(self, what: str, least: int = 0) -> int:
-        digits = self.text.removeprefix("-")
-        if not (digits.isascii() and digits.isdigit()) or len(digits) > _MAX_DIGITS or int(self.text) < least:
-            raise Error(f"{what} cannot be {self.text!r}", self.at, f"give a whole number, {least} or more")
-        return int(self.text)
+def whole(word: Word, what: str, least: int = 0) -> int:
+    digits = word.text.removeprefix("-")
+    if not (digits.isascii() and digits.isdigit()) or len(digits) > _MAX_DIGITS or int(word.text) < least:
+        raise Error(f"{what} cannot be {word.text!r}", word.at, f"give a whole number, {least} or more")
+    return int(word.text)
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,7 @@ class Kind:
     transposed: bool = False
     bias: bool = False
     wraps: bool = False
+    tf32: bool = False
 
     def kernel(self) -> Kernel:
         forward, backward = ("conv_bwd_data", "conv") if self.transposed else ("conv", "conv_bwd_data")
@@ -68,7 +65,7 @@ class Kind:
         else:
             inputs, summed = [self.y.declare("dy")], (axis for axis in self.y.axes if "g" not in axis)
             output, value = f"dbias: {per_channel}", f"sum(dy over {', '.join(summed)})"
-        lines = [*inputs, f"out {output} = {f'wrap({value})' if self.wraps else value}"]
+        lines = [*inputs, f"out {output} = {f'wrap({value})' if self.wraps else value}", *["math tf32"] * self.tf32]
         return parse(f"kernel {self.name} {{ {'; '.join(lines)} }}", f"<{self.name}>")[0]
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from kgen.errors import Error, Unsupported, suggest
-from kgen.importers.conv_commands.calls import CONVOLVED, IMAGE, TAPS, Axis, Call, Direction, Kind, Operand, Word
+from kgen.importers.conv_commands.calls import CONVOLVED, IMAGE, TAPS, Axis, Call, Direction, Kind, Operand, whole
+from kgen.importers.shell import Word
 
-_OPERATIONS = {
+OPERATIONS = {
     "conv": "f32",
     "convfp16": "f16",
     "convbfp16": "bf16",
@@ -47,6 +48,7 @@ _FLAGS = {
     "tensor_vect": ("Z", "0"),
     "vector_length": ("L", "1"),
     "pad_val": ("r", "0"),
+    "math_type": ("M", "-1"),
 }
 # These say how to run, or where data comes from. The problem is the same.
 _RUN_FLAGS = {
@@ -64,6 +66,11 @@ _RUN_FLAGS = {
     "e": "weights",
     "a": "in_bias",
     "D": "dout_data",
+    "~": "gpubuffer_check",
+    "N": "init_output_nan",
+    "&": "tuning_policy",
+    "J": "use_hip_graph",
+    "Q": "use_hip_graph",  # in some versions
 }
 _LONG_NAMES = {letter: name for name, (letter, _) in _FLAGS.items()} | _RUN_FLAGS
 _SPELLINGS = {f"-{letter}": name for letter, name in _LONG_NAMES.items()} | {f"--{x}": x for x in _LONG_NAMES.values()}
@@ -86,7 +93,7 @@ class _Flags:
             self.words[name] = value[0]
 
     def whole(self, name: str, least: int = 0) -> int:
-        return self.words[name].whole(f"--{name}", least)
+        return whole(self.words[name], f"--{name}", least)
 
     def one_of(self, name: str, known: Collection[str]) -> str:
         word = self.words[name]
@@ -98,6 +105,8 @@ class _Flags:
         channels, groups = self.whole(name, 1), self.whole("group_count", 1)
         if channels % groups:
             hint = "-c and -k count the channels of all groups"
+            if self.words["mode"].text.lower() == "trans":
+                hint += "; MIOpen logs the -k of one group, so keep a logged line's [LogCmdConvolution]"
             raise Error(f"{channels} channels do not divide into {groups} groups", self.words[name].at, hint)
         return channels // groups
 
@@ -112,11 +121,13 @@ class _Flags:
         return layout
 
 
-def calls(words: Sequence[Word]) -> list[Call]:
+def calls(words: Sequence[Word], is_logged: bool) -> list[Call]:
     operation = words[0]
-    if operation.text.lower() not in _OPERATIONS:
-        raise Error(f"unknown operation {operation.text!r}", operation.at, suggest(operation.text, _OPERATIONS))
+    if operation.text.lower() not in OPERATIONS:
+        raise Error(f"unknown operation {operation.text!r}", operation.at, suggest(operation.text, OPERATIONS))
     flags = _Flags(operation, words[1:])
+    if is_logged and not any(word.text in ("-F", "--forw", "-t") for word in words):
+        raise Error("this line is cut short", words[-1].at, "MIOpen logs a convolution's -F and -t after its sizes")
     spatial = IMAGE[-int(flags.one_of("spatial_dim", ("2", "3"))) :]
     transposed = flags.one_of("mode", ("conv", "trans")) == "trans"
     for name, what in (("tensor_vect", "vectorised tensors"), ("vector_length", "vectorised tensors")):
@@ -129,10 +140,12 @@ def calls(words: Sequence[Word]) -> list[Call]:
     # The driver follows either backward pass with the bias's gradient.
     if flags.whole("bias") and mask & 6:
         directions.append("bwd_bias")
-    c, k = flags.per_group("in_channels"), flags.per_group("out_channels")
+    c = flags.per_group("in_channels")
+    # The logger prints the filter's second extent, which is one group's. The driver would read it as all groups'.
+    k = flags.whole("out_channels", 1) if is_logged and transposed else flags.per_group("out_channels")
     sizes = (flags.whole("batchsize", 1), flags.whole("group_count", 1), *((k, c) if transposed else (c, k)))
     axes = tuple(_transposed_axis(flags, axis) if transposed else _axis(flags, axis, spatial) for axis in spatial)
-    dtype = _OPERATIONS[operation.text.lower()]
+    dtype = OPERATIONS[operation.text.lower()]
     return [Call(_kind(flags, dtype, direction, spatial, transposed), *sizes, axes) for direction in directions]
 
 
@@ -178,10 +191,13 @@ def _kind(flags: _Flags, dtype: str, direction: Direction, spatial: str, transpo
         names = {"n": first, "c": second, **dict(zip(IMAGE, axes, strict=True))}
         operands.append(Operand(dtype, tuple(names[letter] for letter in layout), cast))
     bias = direction == "fwd" and bool(flags.whole("bias"))
+    # 0 is miopenMathDefault, which allows TF32.
+    tf32 = flags.one_of("math_type", ("-1", "0", "1")) == "0" and dtype == "f32" and direction != "bwd_bias"
     name = [
         f"conv{'_transpose' * transposed}{len(spatial)}d_{direction}{'_bias' * bias}_{dtype}",
         *(layouts[:1] if len(set(layouts)) == 1 else layouts),
         *(f"{operand}_{cast}" for operand, cast in zip("xwy", casts, strict=True) if cast),
+        *["tf32"] * tf32,
     ]
     x, w, y = operands
-    return Kind("_".join(name), direction, x, w, y, "s32" if dtype == "s8" else None, transposed, bias)
+    return Kind("_".join(name), direction, x, w, y, "s32" if dtype == "s8" else None, transposed, bias, tf32=tf32)

@@ -70,9 +70,8 @@ def _members(path: str, at: Location) -> list[Member] | str:
     return _FOREIGN
 
 
-def _read(source: Source) -> Imported:
+def _read(source: Source, errors: Errors) -> Imported:
     objects: dict[str, list[Member] | str] = {}
-    errors = Errors()
     for path, at in _entries(source, errors):
         if path not in objects:  # a rebuild appends the same path again
             with errors.at(at):

@@ -23,8 +23,8 @@ def _kernel(dtype: str, order: tuple[int, ...]) -> Kernel:
     )
 
 
-def _read(source: Source) -> Imported:
-    problems, skipped, errors = [], [], Errors()
+def _read(source: Source, errors: Errors) -> Imported:
+    problems, skipped = [], []
     for row in rows(source.text, str(source.path)):
         with errors.at(row.at):
             try:
