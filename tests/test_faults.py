@@ -189,7 +189,7 @@ FAULTS = {
         "setmaxnreg",
     ),
     "consumers out of turn": (PINGPONG, in_source(r"\b(sync|arrive)_group\(", "(void)("), "race"),
-    "a block that ends before an arrival": (MULTICAST, in_source("last < STAGES", "false"), "race|has ended"),
+    "a block that ends before an arrival": (MULTICAST, in_source("last < Ring::STAGES", "false"), "race|has ended"),
     "a stage released to one block of two": (
         MULTICAST,
         wrapped("barrier_arrive_at", "INLINE void planted(int at, int) { barrier_arrive(at); }"),

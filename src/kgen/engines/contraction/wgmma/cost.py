@@ -4,7 +4,7 @@ from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import combine_terms
 from kgen.engines.contraction.wgmma.blocking import Blocking
-from kgen.engines.contraction.wgmma.stores import Store
+from kgen.engines.pipeline.sinks import Store
 from kgen.symbolic import ceil_div
 
 
@@ -13,19 +13,19 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
     waves = ceil_div(jobs, target.sm_count)
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
-    multiplying = waves * steps * 2 * block_m * block_n * block_k * kind.products / rate
+    multiplying = waves * steps * 2 * block_m * block_n * block_k * len(kind.transform.products) / rate
     loaded = waves * steps * (blocking.a.loaded_bytes + blocking.b.loaded_bytes / blocking.cluster)
     # Instructions that each of a warp's threads spends on one tile's epilogue.
     per_element = (
         facts.epilogue_ops * (parts == 1)
-        + {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "staged": 2 + 14 / store.width}[store.kind]
+        + {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "rows": 2 + 14 / store.width}[store.kind]
     )
     # A store that is not contiguous along n splits its index into loops for every element.
     per_element += 12 * (len(blocking.wiring.form.n) > 1 and parts == 1) / store.width
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
     exposed = 1 if blocking.pingpong else waves
-    slabs = blocking.slabs(stages, store, target.shared_bytes)
-    buffered = (slabs + blocking.held_slabs(store, slabs)) * store.slab_bytes * 4 * blocking.sharing
+    layout, in_registers = blocking.best_layout(stages, store, target.shared_bytes), kind.transform.in_registers
+    buffered = (layout.slabs + blocking.held_slabs(store, layout.slabs)) * store.slab_bytes * 4 * blocking.roles.sharing
     tile_bytes = block_m * block_n * (4 if parts > 1 else blocking.wiring.form.epilogue.stores[0].dtype.bytes)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
     gathered = sum(slot.rows * block_k for slot in blocking.gathering)
@@ -34,32 +34,31 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "launch": 2.5,
         "cluster": 0.3 * (blocking.cluster > 1),
         # With half of shared memory or less, a block can start while the kernel before it ends.
-        "late_start": 0.5
-        * (2 * blocking.shared_bytes(stages, store, slabs) > target.shared_bytes or blocking.consumers == 2),
+        "late_start": 0.5 * (2 * layout.bytes > target.shared_bytes or blocking.consumers == 2),
         "scattered": waves * ending * (store.kind == "direct" and store.width == 1) / 4,
-        "first_step": blocking.stage_bytes / 60e3,
+        "first_step": layout.rings[0].stage_bytes / 60e3,
         "ending": exposed * ending,
         # Stores that the consumers must wait for, at one SM's share of the write rate.
         "draining": exposed * undrained_bytes / 25e3,
         "tile_changes": exposed * 0.2,
-        "ending_alone": ending * (blocking.sharing == 1),
+        "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
         "operand_energy": multiplying * 4 / block_n,
         "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
         "multiply_bound": multiplying,
         "split_bound": waves
         * steps
-        * kind.split
+        * in_registers
         * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
         / cost.CYCLES_PER_US,
-        "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * kind.split * 0.3),
-        "shared_bound": multiplying * (0 if kind.split else 64 / block_n),
+        "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * in_registers * 0.3),
+        "shared_bound": multiplying * (0 if in_registers else 64 / block_n),
         "ending_bound": waves * ending,
         "latency_bound": waves * steps / (stages - 1) * 0.7,
         "steps_bound": waves * steps * 0.08,
         "cache_bound": loaded / 50e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
-        # A gathering producer waits for its loads and then splits them, with nothing to overlap either.
+        # A gathering producer waits for its loads and then cuts them up, with nothing to overlap either.
         "gather_bound": waves * steps * (0.8 + gathered / 12e3) * bool(gathered),
         "gather_energy": waves * steps * gathered / 100e3,
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),

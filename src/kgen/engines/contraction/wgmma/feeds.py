@@ -1,16 +1,18 @@
 """How each operand of a wgmma kernel reaches shared memory: by TMA, from where it lies or from a packed copy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.engines.contraction.facts import Layout, layout_of
+from kgen.engines.contraction.operands import Reader
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.im2col.walk import TapWalk
 from kgen.engines.contraction.wgmma.pack import pack, pack_cost, varying
-from kgen.engines.contraction.wgmma.tma import Slot, map_conditions, tensor_map
 from kgen.engines.draft import Draft
+from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, tensor_map
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Access, Group, extent_of
@@ -18,14 +20,11 @@ from kgen.tables.dtypes import F32, TF32, DType
 
 
 @dataclass(frozen=True)
-class FeedCode:
-    """The body of `load_<name>(p, to, barrier, tile, k, rank)`, which fills a slot with the tile that starts at k."""
+class Gather:
+    """A slot that the producers fill themselves, as `contraction/wgmma/gather.j2` spells out."""
 
-    map: str
-    lines: list[str]
-    # Statements that fill `origin`, which holds `origins` numbers that are the same for all of a tile's steps.
-    setup: Sequence[str] = field(default=(), kw_only=True)
-    origins: int = field(default=0, kw_only=True)
+    slot: Slot
+    reader: Reader
 
 
 class Feed(Protocol):
@@ -37,15 +36,8 @@ class Feed(Protocol):
     def pack_bytes(self) -> float:
         """What a pre-pass reads and writes; 0 if there is none."""
 
-    def lower(self, draft: Draft, params: Params, slot: Slot) -> FeedCode:
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> TmaLoad | Gather:
         """Add any pre-pass to the draft, and the tensor map to the parameters."""
-
-
-class Walk(Protocol):
-    """A way through k that is not a plain count, and whose length may differ from tile to tile."""
-
-    def lower(self, params: Params) -> object:
-        """What `contraction/wgmma/im2col/walk.j2` spells out."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ class Wiring:
     b: Feed
     knobs: Knobs = field(default_factory=dict)
     depth: int | None = None  # a tile's k, if the feeds depend on it
-    walk: Walk | None = None  # the feeds then take a `Walk` for k
+    walk: TapWalk | None = None  # the feeds then take a `Walk` for k
     box_rows: Mapping[str, int] = field(default_factory=dict)  # for a or b, if it comes in whole boxes of so many rows
     windows: Windows | None = None
 
@@ -82,7 +74,7 @@ class MatrixFeed:
     k_major: bool
     pack_bytes: float
 
-    def lower(self, draft: Draft, params: Params, slot: Slot) -> FeedCode:
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> TmaLoad:
         batch = varying(self.batch, self.operand)
         if self.pack_bytes:
             access, axes = pack(draft, slot, self.operand, (batch, self.rows, self.k), self.layout)
@@ -90,8 +82,7 @@ class MatrixFeed:
             (access,) = self.operand.loads.values()
             axes = [*((self.k, self.rows) if self.k_major else (self.rows, self.k)), *((loop,) for loop in batch)]
         draft.require(map_conditions(access, axes))
-        box = (slot.line_elements, slot.lines // slot.cluster)
-        name = params.tensor_map(slot.name, tensor_map(access, axes, box, slot.line_bytes, slot.dtype))
+        name = params.tensor_map(slot.name, tensor_map(access, axes, slot.box, slot.line_bytes, slot.dtype))
         indices = Indices(params, {"batch": self.batch})
         lines = ["const int batch = tile.batch;", *indices.split("batch")] if batch else []
         outer = [indices.name(loop) for loop in batch]
@@ -101,7 +92,7 @@ class MatrixFeed:
             outer = [
                 " + ".join(index if by == "1" else f"{index} * {by}" for index, by in zip(outer, strides, strict=True))
             ]
-        return FeedCode(name, lines + slot.loads(name, "k", outer))
+        return TmaLoad(slot, name, lines + slot.loads(name, "k", outer))
 
 
 def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
@@ -111,7 +102,9 @@ def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iter
         forms.append(replace(form, batch=form.batch + form.m[:-1] + form.n[:-1], m=form.m[-1:], n=form.n[-1:]))
     for each in forms:
         a = matrix_feed(each, each.a, each.m, arithmetic.a_type, 1, request)
-        yield Wiring(each, a, matrix_feed(each, each.b, each.n, arithmetic.b_type, arithmetic.b_planes, request))
+        yield Wiring(
+            each, a, matrix_feed(each, each.b, each.n, arithmetic.b_type, arithmetic.transform.b_planes, request)
+        )
 
 
 def stored_as(operand: Operand, dtype: DType) -> Access | None:
@@ -121,18 +114,11 @@ def stored_as(operand: Operand, dtype: DType) -> Access | None:
 
 def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
     layout, batch = layout_of(operand, rows, form.k, request), varying(form.batch, operand)
-    # wgmma transposes only 16-bit operands; an f32 one that is split in registers can lie either way.
+    # wgmma transposes only 16-bit operands; an f32 one that is cut up in registers can lie either way.
     k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
     axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
     access = stored_as(operand, dtype)
     in_place = access is not None and request.holds(map_conditions(access, axes))
     elements = extent_of(batch + rows + form.k)(request.values)
-    return MatrixFeed(
-        operand,
-        form.batch,
-        rows,
-        form.k,
-        layout,
-        k_major,
-        0 if in_place else pack_cost(layout, elements, elements * planes * dtype.bytes),
-    )
+    pack_bytes = 0 if in_place else pack_cost(layout, elements, elements * planes * dtype.bytes)
+    return MatrixFeed(operand, form.batch, rows, form.k, layout, k_major=k_major, pack_bytes=pack_bytes)

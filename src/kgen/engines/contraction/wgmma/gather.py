@@ -1,4 +1,4 @@
-"""Split f32 with no pre-pass: the producers read b, split it, and write its pieces to the ring themselves.
+"""f32 in pieces with no pre-pass: the producers read b, cut it up, and write its pieces to the ring themselves.
 
 That pays where few tiles use each element of b, or where TMA cannot load a.
 """
@@ -8,21 +8,14 @@ from dataclasses import dataclass
 
 from kgen.emit.params import Params
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.operands import Reader, reader
-from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
-from kgen.engines.contraction.wgmma.feeds import FeedCode, Wiring, matrix_feed
-from kgen.engines.contraction.wgmma.tma import Slot
+from kgen.engines.contraction.operands import reader
+from kgen.engines.contraction.wgmma.arithmetic import PIECES, Arithmetic
+from kgen.engines.contraction.wgmma.feeds import Gather, Wiring, matrix_feed
 from kgen.engines.draft import Draft
+from kgen.engines.pipeline.tma import Slot
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Group
-
-
-@dataclass(frozen=True)
-class GatherCode(FeedCode):
-    """What `contraction/wgmma/gather.j2` spells out."""
-
-    reader: Reader
 
 
 @dataclass(frozen=True)
@@ -36,17 +29,17 @@ class GatherFeed:
     def k_major(self) -> bool:
         return self.layout.k_major
 
-    def lower(self, draft: Draft, params: Params, slot: Slot) -> FeedCode:
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> Gather:
         groups = dict(zip(("batch", slot.row, "k"), self.groups, strict=True))
         width = min(self.layout.width, 4)
-        return GatherCode(
-            "", [], reader(draft, params, slot.name, self.operand, groups, self.layout, width, slot.planes == 1)
+        return Gather(
+            slot, reader(draft, params, slot.name, self.operand, groups, self.layout, width, copy=slot.planes == 1)
         )
 
 
 def gathered(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
     simple = all(len(group) <= 1 for group in (form.m, form.n, form.k)) and not any(x.guards for x in form.accesses)
-    if not (arithmetic.split and simple and form.a.plain and form.b.plain):
+    if not (arithmetic.transform is PIECES and simple and form.a.plain and form.b.plain):
         return
     a = matrix_feed(form, form.a, form.m, arithmetic.a_type, 1, request)
     if a.pack_bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.arithmetic import PIECES, Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Wiring, wirings
 from kgen.engines.contraction.wgmma.gather import gathered
 from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS
@@ -17,7 +17,7 @@ LOADERS = (*REGROUPINGS, "matrix", "gather")
 
 def loaders(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
     for loader in request.options("loader", LOADERS):
-        named = {"loader": loader} if isinstance(form, Convolution) or arithmetic.split else {}
+        named = {"loader": loader} if isinstance(form, Convolution) or arithmetic.transform is PIECES else {}
         if loader == "matrix":
             yield from (replace(wiring, knobs=named) for wiring in wirings(form, arithmetic, request))
         elif loader == "gather":

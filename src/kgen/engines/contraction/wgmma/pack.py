@@ -1,12 +1,12 @@
-"""The pre-pass that writes an operand to the workspace as TMA needs it: evaluated, aligned, turned and split."""
+"""The pre-pass that writes an operand to the workspace as TMA needs it: evaluated, aligned, turned and in pieces."""
 
 from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
 from kgen.engines.contraction.facts import Layout
 from kgen.engines.contraction.operands import Reader, reader
-from kgen.engines.contraction.wgmma.tma import Slot
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
+from kgen.engines.pipeline.tma import Slot
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Group, Loop, dense_access, extent_of
 from kgen.symbolic import ceil_div, lift, round_up

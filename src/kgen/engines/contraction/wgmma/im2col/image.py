@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
-from kgen.engines.contraction.wgmma.feeds import FeedCode
 from kgen.engines.contraction.wgmma.im2col.sources import Source
-from kgen.engines.contraction.wgmma.tma import Slot, plus, tensor_map
+from kgen.engines.contraction.wgmma.im2col.walk import WALK_TYPE
 from kgen.engines.draft import Draft
+from kgen.engines.pipeline.tma import Slot, TmaLoad, plus, tensor_map
 from kgen.normal.loops import Affine, Group, Loop, extent_of
 from kgen.normal.windows import Axis
 from kgen.plan import Im2col
@@ -62,17 +62,16 @@ class ImageFeed:
     def pack_bytes(self) -> float:
         return self.source.pack_bytes
 
-    def lower(self, draft: Draft, params: Params, slot: Slot) -> FeedCode:
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> TmaLoad:
         view, fastest_first = self.source.lower(draft, slot), self.axes[::-1]
         draft.require(window_conditions(self.axes))
-        box = (slot.line_elements, slot.lines // slot.cluster)
         window = Im2col(
             tuple(axis.start for axis in fastest_first),
             tuple(map(_upper_corner, fastest_first)),
             tuple(axis.stride for axis in fastest_first),
         )
-        tiled = tensor_map(view.access, view.axes, box, slot.line_bytes, slot.dtype)
-        name = params.tensor_map(slot.name, replace(tiled, box=box, im2col=window))
+        tiled = tensor_map(view.access, view.axes, slot.box, slot.line_bytes, slot.dtype)
+        name = params.tensor_map(slot.name, replace(tiled, box=slot.box, im2col=window))
 
         return self._by_tap(params, slot, name) if self.k_major else self._by_pixel(params, slot, name)
 
@@ -92,7 +91,7 @@ class ImageFeed:
         first = [indices.value("channel", Affine({self.group: self.channels}))] if self.groups_in_line else []
         return ["const int batch = tile.batch;", *indices.split("batch")], first
 
-    def _by_tap(self, params: Params, slot: Slot, name: str) -> FeedCode:
+    def _by_tap(self, params: Params, slot: Slot, name: str) -> TmaLoad:
         group, first = self._first_channel(params)
         setup, corner = self._corner(params, f"tile.{slot.row}{slot.own_lines}")
         setup += [f"origin[{index}] = {value};" for index, value in enumerate(corner + first)]
@@ -106,9 +105,9 @@ class ImageFeed:
             slot.load(name, box, [plus(channel, box * slot.line_elements), *at[: len(corner)]], offsets[::-1])
             for box in range(slot.boxes)
         ]
-        return FeedCode(name, lines, setup=group + setup, origins=len(at))
+        return TmaLoad(slot, name, lines, k_type=WALK_TYPE, setup=group + setup, origins=len(at))
 
-    def _by_pixel(self, params: Params, slot: Slot, name: str) -> FeedCode:
+    def _by_pixel(self, params: Params, slot: Slot, name: str) -> TmaLoad:
         """The rows are each tap's channels, padded to whole boxes."""
         channel = Loop(round_up(self.channels, slot.line_elements))
         rows = Indices(params, {"row": (*(axis.tap for axis in self.axes), channel)})
@@ -123,7 +122,7 @@ class ImageFeed:
         lines, corner = self._corner(params, f"k{slot.own_lines}")
         lines += [each_box, "  " + slot.load(name, "box", [at[0], *corner], [f"u16({x})" for x in at[1:]])]
         setup = [*group, f"{each_box} {{", *(f"  {line}" for line in body), "}"]
-        return FeedCode(name, lines, setup=setup, origins=slot.boxes * len(values))
+        return TmaLoad(slot, name, lines, setup=setup, origins=slot.boxes * len(values))
 
 
 def _times(params: Params, tap: str, dilation: Int) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from kgen.engines.contraction.grid import power_of_two
-from kgen.engines.contraction.wgmma.im2col.taps import MAX_CHANNELS
-from kgen.engines.contraction.wgmma.tma import SWIZZLE_BYTES
+from kgen.engines.contraction.wgmma.im2col.walk import MAX_CHANNELS
+from kgen.engines.pipeline.tma import SWIZZLE_BYTES
 from kgen.normal.convolution import Sliding, through_filter, through_window
 from kgen.normal.loops import Access, Affine, Group, Guard, Loop, extent_of, innermost, substituted, without_units
 from kgen.normal.windows import pointwise

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from kgen.engines.contraction.facts import Layout, layout_of
 from kgen.engines.contraction.wgmma.feeds import stored_as
 from kgen.engines.contraction.wgmma.pack import LINE_ALIGNMENT, pack, pack_cost
-from kgen.engines.contraction.wgmma.tma import Slot, map_conditions
 from kgen.engines.draft import Draft
+from kgen.engines.pipeline.tma import Slot, map_conditions
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Affine, Group, Loop, Merger, extent_of, without_units

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Feed, Windows, Wiring, matrix_feed
+from kgen.engines.contraction.wgmma.im2col.filter import FilterFeed
 from kgen.engines.contraction.wgmma.im2col.image import ImageFeed, inside_share, window_conditions
 from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS, Fold, widened
 from kgen.engines.contraction.wgmma.im2col.sources import Source, in_place, packing_of
-from kgen.engines.contraction.wgmma.im2col.taps import MAX_CHANNELS, FilterFeed, TapWalk
-from kgen.engines.contraction.wgmma.tma import SWIZZLE_BYTES
+from kgen.engines.contraction.wgmma.im2col.walk import MAX_CHANNELS, TapWalk
+from kgen.engines.pipeline.tma import SWIZZLE_BYTES
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Epilogue
 from kgen.normal.convolution import Convolution, Sliding
@@ -50,7 +51,7 @@ class _Setting:
 
     @property
     def other_planes(self) -> int:
-        return self.arithmetic.b_planes if self.image_first else 1
+        return self.arithmetic.transform.b_planes if self.image_first else 1
 
 
 def convolution_wirings(form: Convolution, arithmetic: Arithmetic, request: Request, loader: str) -> Iterator[Wiring]:
@@ -62,8 +63,8 @@ def convolution_wirings(form: Convolution, arithmetic: Arithmetic, request: Requ
         extent_of(sliding.groups + sliding.channels).at_most(MAX_CHANNELS),
         extent_of(sliding.groups + sliding.images + sliding.pixels).at_most(_MAX_PIXELS),
     ]
-    # Only a is split in registers, and an im2col map has no axis to spare for planes.
-    takes_types = setting.image_first or not arithmetic.split
+    # Only a passes through registers, and an im2col map has no axis to spare for planes.
+    takes_types = setting.image_first or not arithmetic.transform.in_registers
     if not takes_types or len(sliding.groups) > 1 or len(sliding.channels) > 1 or not request.holds(conditions):
         return
     regrouped = REGROUPINGS[loader](sliding, setting.types[0].bytes, request.values)
@@ -91,8 +92,17 @@ def _image_feed(setting: _Setting, batch: Group, in_line: Mapping[bool, list[Int
             source = in_place(sliding.image, axes, dtype, request) or Source(
                 sliding.image, axes, packing_of(sliding.image, (outer, positions, line), dtype.bytes, request)
             )
-        shape = (sliding.axes, sliding.images, extent_of(sliding.channels), batch, innermost(groups))
-        found.append((ImageFeed(source, *shape, among_channels, not sliding.sums_pixels), conditions))
+        feed = ImageFeed(
+            source=source,
+            axes=sliding.axes,
+            images=sliding.images,
+            channels=extent_of(sliding.channels),
+            batch=batch,
+            group=innermost(groups),
+            groups_in_line=among_channels,
+            k_major=not sliding.sums_pixels,
+        )
+        found.append((feed, conditions))
     return min(found, key=lambda pair: pair[0].pack_bytes, default=None)
 
 
@@ -103,15 +113,15 @@ def _filter_feed(setting: _Setting, batch: Group) -> Feed:
     straight, turned = (sliding.channels, sliding.filters, *outer), (sliding.filters, sliding.channels, *outer)
     common = (sliding.axes, batch, innermost(sliding.groups))
     if planes == 1 and (source := in_place(sliding.other, straight, dtype, request)):
-        return FilterFeed(source, *common, True)
+        return FilterFeed(source, *common, k_major=True)
     if dtype.bits == 16 and planes == 1 and (source := in_place(sliding.other, turned, dtype, request)):
-        return FilterFeed(source, *common, False)
+        return FilterFeed(source, *common, k_major=False)
     # The copy's rows run in the filter's own order, so that neighbouring threads read neighbouring elements.
     main = sliding.other.main
     filters_last = main is not None and main.stride(innermost(sliding.filters)) == ONE
     rows = sources + sliding.filters if filters_last else sliding.filters + sources
     packing = packing_of(sliding.other, (sliding.groups, rows, sliding.channels), dtype.bytes * planes, request)
-    return FilterFeed(Source(sliding.other, straight, packing), *common, True)
+    return FilterFeed(Source(sliding.other, straight, packing), *common, k_major=True)
 
 
 def _windows(setting: _Setting, image: Feed, line_elements: int) -> Windows:

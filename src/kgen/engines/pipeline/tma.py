@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from kgen.normal.loops import Access, Group, extent_of, innermost
@@ -19,12 +19,13 @@ _MAX_RANK = 5
 class Slot:
     """An operand's part of one stage: for each plane, boxes of `lines` swizzled lines."""
 
-    name: str  # a or b
-    row: str  # m or n
+    name: str
+    row: str  # the member of `Tile` that says where its rows start
     dtype: DType
     rows: int
     block_k: int
     k_major: bool
+    _: KW_ONLY
     planes: int = 1
     cluster: int = 1  # this many blocks share the tile, and each loads its part of every box for all
     box_rows: int | None = None  # if it is not k-major, and its lines are shorter than they could be
@@ -45,6 +46,11 @@ class Slot:
     @property
     def boxes(self) -> int:
         return ceil_div(self.block_k if self.k_major else self.rows, self.line_elements)
+
+    @property
+    def box(self) -> tuple[int, int]:
+        """What one block loads at a time, as a tensor map has it."""
+        return self.line_elements, self.lines // self.cluster
 
     @property
     def box_bytes(self) -> int:
@@ -101,6 +107,20 @@ class Slot:
             to, kind = f"{to} + rank * {self.box_bytes // self.cluster}", "im2col_multicast" if offsets else "multicast"
             arguments.append(f"{(1 << self.cluster) - 1:#b}")
         return f"tma_{kind}_{len(at)}d({', '.join([to, *arguments])});"
+
+
+@dataclass(frozen=True)
+class TmaLoad:
+    """The body of `load_<slot>(p, to, barrier, tile, k, rank)`, which fills a slot with the step that starts at k."""
+
+    slot: Slot
+    map: str
+    lines: list[str]
+    _: KW_ONLY
+    k_type: str = "int"
+    # Statements that fill `origin`, which holds `origins` numbers that are the same for all of a tile's steps.
+    setup: Sequence[str] = ()
+    origins: int = 0
 
 
 def plus(text: str, amount: int) -> str:

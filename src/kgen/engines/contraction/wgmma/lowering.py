@@ -1,0 +1,86 @@
+"""Writes a wgmma contraction, by filling in the pipeline's hooks."""
+
+from dataclasses import dataclass
+
+from kgen.engines.contraction.epilogue import Finisher, finisher
+from kgen.engines.contraction.facts import Facts, begin
+from kgen.engines.contraction.split import combine, destination
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.blocking import Blocking
+from kgen.engines.contraction.wgmma.feeds import Gather
+from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
+from kgen.engines.contraction.wgmma.sinks import further_sinks, store_code
+from kgen.engines.draft import Draft
+from kgen.engines.pipeline.kernel import PipelineCode, launch
+from kgen.engines.pipeline.order import bands
+from kgen.engines.pipeline.sinks import Store
+from kgen.engines.pipeline.tma import Slot, TmaLoad
+from kgen.normal.loops import extent_of
+from kgen.symbolic import ONE, ceil_div
+from kgen.tables.matrix import WarpgroupInstruction
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Code(PipelineCode):
+    template = "contraction/wgmma/kernel.j2"
+    a: Slot
+    b: Slot
+    gathers: list[Gather]
+    steps: str  # of every tile, unless there is a walk
+    walk: WalkCode | None
+    may_be_empty: bool  # a tile may have no steps
+    arithmetic: Arithmetic
+    wgmma: str
+    finisher: Finisher
+
+
+def _instruction(blocking: Blocking) -> WarpgroupInstruction:
+    kind, in_registers = blocking.arithmetic, blocking.arithmetic.transform.in_registers
+    return WarpgroupInstruction(
+        n=blocking.tile[1],
+        a_type=kind.b_type if in_registers else kind.a_type,
+        b_type=kind.b_type,
+        d_type=blocking.wiring.form.accumulator,
+        a_in_registers=in_registers,
+        a_transposed=not (blocking.a.k_major or in_registers),
+        b_transposed=not blocking.b.k_major,
+    )
+
+
+def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
+    wiring, form, (block_m, block_n, block_k) = blocking.wiring, blocking.wiring.form, blocking.tile
+    begin(draft, form, blocking.arithmetic.transform.label, blocking.tile, parts * stages)
+    draft.require([ONE.at_most(extent_of(form.k))])
+    sums, layout = destination(draft, form, parts), blocking.best_layout(stages, store, facts.target.shared_bytes)
+    params = draft.params([*sums.accesses, *(form.accesses if blocking.gathering else ())])
+    feeds = [wiring.a.lower(draft, params, blocking.a), wiring.b.lower(draft, params, blocking.b)]
+    walk = wiring.walk.lower(params, parts) if wiring.walk else None
+    stored = store_code(draft, params, form, facts, store, blocking.held_slabs(store, layout.slabs))
+    job_rows = block_m * blocking.cluster
+    batch, rows, columns = (
+        extent_of(form.batch),
+        ceil_div(extent_of(form.m), job_rows),
+        ceil_div(extent_of(form.n), block_n),
+    )
+    code = _Code(
+        tile=(block_m, block_n),
+        roles=blocking.roles,
+        layout=layout,
+        a=blocking.a,
+        b=blocking.b,
+        loads=[feed for feed in feeds if isinstance(feed, TmaLoad)],
+        gathers=[feed for feed in feeds if isinstance(feed, Gather)],
+        steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
+        walk=walk,
+        may_be_empty=walk is not None and walk.may_be_empty,
+        order=bands(
+            params, batch=batch, rows=rows, columns=columns, job_rows=job_rows, parts=parts, batched=bool(form.batch)
+        ),
+        arithmetic=blocking.arithmetic,
+        wgmma=draft.instruction("multiply_add", _instruction(blocking)),
+        store=store,
+        sinks=[stored, *(sink.lower(draft, params, store, columns) for sink in further_sinks(form))],
+        finisher=finisher(draft, params, sums, store.width, stores=store.kind != "tma"),
+    )
+    launch(draft, "wgmma", code, params)
+    combine(draft, form, sums, parts)

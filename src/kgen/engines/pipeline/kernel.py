@@ -1,0 +1,34 @@
+"""What every kernel on the pipeline tells its template, and how it is launched."""
+
+from dataclasses import dataclass
+
+from kgen.emit.params import Params
+from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
+from kgen.engines.pipeline.layout import SharedLayout
+from kgen.engines.pipeline.order import TileOrder
+from kgen.engines.pipeline.roles import Roles
+from kgen.engines.pipeline.sinks import SinkCode, Store
+from kgen.engines.pipeline.tma import TmaLoad
+from kgen.plan import SM_COUNT
+from kgen.symbolic import minimum
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineCode(KernelCode):
+    """A subclass names a template that extends `pipeline/kernel.j2`."""
+
+    tile: tuple[int, int]  # of the output
+    roles: Roles
+    layout: SharedLayout
+    order: TileOrder
+    loads: list[TmaLoad]
+    store: Store
+    sinks: list[SinkCode]
+
+
+def launch(draft: Draft, name: str, code: PipelineCode, params: Params) -> None:
+    """A block for each SM, unless there are fewer tiles."""
+    jobs, cluster = code.order.most_jobs, code.roles.cluster
+    draft.require([jobs.at_most(INDEX_LIMIT)])
+    blocks, threads = minimum(jobs, SM_COUNT // cluster) * cluster, code.roles.threads
+    draft.launch(name, code, params, blocks=blocks, threads=threads, shared_bytes=code.layout.bytes, cluster=cluster)

@@ -1,0 +1,42 @@
+"""Which of a block's warps fill the rings and which empty them, and how they share the registers."""
+
+from dataclasses import dataclass
+
+GROUP_WARPS = 4
+GROUP_ROWS = 64  # of one wgmma
+_WARP_THREADS = 32
+_REGISTER_FILE = 512  # for one thread of each warpgroup together
+_REGISTER_GRANULE = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    consumers: int  # warpgroups
+    pingpong: bool = False  # two consumers take tiles in turn, so that one's epilogue hides behind the other's products
+    cluster: int = 1  # blocks that take neighbouring rows, and share the loads of some slots
+    gathers: bool = False  # a whole warpgroup produces, and not one thread
+    producer_registers: int = 40
+
+    @property
+    def sharing(self) -> int:
+        """How many consumers share one tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
+    def consumer_warps(self) -> int:
+        return GROUP_WARPS * self.consumers
+
+    @property
+    def trades_registers(self) -> bool:
+        """A lone consumer has enough as it is."""
+        return self.consumers > 1
+
+    @property
+    def threads(self) -> int:
+        # Registers move between whole warpgroups.
+        return _WARP_THREADS * (self.consumer_warps + (GROUP_WARPS if self.trades_registers or self.gathers else 1))
+
+    @property
+    def consumer_registers(self) -> int:
+        share = (_REGISTER_FILE - self.producer_registers) // max(2, self.consumers)
+        return share - share % _REGISTER_GRANULE
