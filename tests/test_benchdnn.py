@@ -37,6 +37,7 @@ def test_options_stick_until_replaced_emptied_or_reset(tmp_path):
         ("--dt=f32, \\\n # a comment\n bf16", 2),
         ("--dt=f32,\\\n  bf16,\\\nf16", 3),
         ("./benchdnn --matmul \\\n  --dt=f32,f16 \\\n  --stag=ab,ba \\\n", 4),
+        ("./benchdnn --matmul --dt=f32,\\\n # a comment\n\n bf16 \\\n", 2),
         ("--strides=3x1:4x1:4x1, \\\n 4x1:4x1:4x1", 2),
         ("--skip-impl=ref,x64 --mode=P -v3 --engine=gpu", 1),
         ("./benchdnn --matmul --dt=f32,f16,bf16 --match=dt=b?f16", 2),

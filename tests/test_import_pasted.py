@@ -30,6 +30,7 @@ FORMS = [
     "for i in 1; do {} {}; done",
     "{} \\\n  {}",
     "$ {} \\\n> {}",
+    "{} \\\n  {}  # see MIOpenDriver or benchdnn",
     "PS C:\\build> {} `\n>> {}",
     "{} ^\n  {}",
 ]

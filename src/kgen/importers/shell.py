@@ -75,11 +75,11 @@ def _words(program: re.Pattern[str], lines: Sequence[str], origin: Location, end
         if not goes_on or number == len(lines):
             return
         is_continued, line = broken or line.rstrip().endswith("\\"), lines[number]
-        following = program.search(line)
-        if (following and following[0].strip()) or not (is_continued or _WRAPPED.match(line)):
+        if not (is_continued or _WRAPPED.match(line)):
             return
-        prompt = _SECOND_PROMPT.match(line)
-        number, start, end = number + 1, prompt.end() if prompt else 0, len(line)
+        prompt, following = _SECOND_PROMPT.match(line), program.search(line)
+        number, start = number + 1, prompt.end() if prompt else 0
+        end = line.rfind(" ", 0, following.start()) + 1 if following and following[0].strip() else len(line)
 
 
 def blame_variable(error: Error, arguments: str) -> Error:

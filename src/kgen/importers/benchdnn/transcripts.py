@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kgen.errors import Location
@@ -51,19 +51,24 @@ def words(text: str, file: str) -> Iterator[Token]:
         elif _has_problem(command):
             commented.append(command.at.line)
     warn_of_lines(file, commented, COMMENTED)
-    is_batch, read_to = not runs and not any(map(_report, lines)), 0
+    is_batch, read_to, is_continued = not runs and not any(map(_report, lines)), 0, False
     for number, line in enumerate(lines, start=1):
+        found: list[Token] = []
         for command in runs.get(number, ()):
-            yield Token(RUN, (file, number, command.at.column, line))
-            yield from (Token(word.text, (file, word.at.line, word.at.column, word.at.text)) for word in command.words)
+            found.append(Token(RUN, (file, number, command.at.column, line)))
+            found += (Token(word.text, (file, word.at.line, word.at.column, word.at.text)) for word in command.words)
             read_to = command.lines[-1]
         if number <= read_to:
+            own: Iterable[Token] = found
+        elif not is_batch and (span := _report(line)):
+            own = (Token(REPORT, (file, number, 1, line)), *_line_words(file, number, line, *span))
+        elif is_batch or is_continued or STARTS_TOKEN.match(line.lstrip()) or _LOOKALIKE.search(line.partition("#")[0]):
+            own = _line_words(file, number, line, 0, len(line))
+        else:
             continue
-        if not is_batch and (span := _report(line)):
-            yield Token(REPORT, (file, number, 1, line))
-            yield from _line_words(file, number, line, *span)
-        elif is_batch or STARTS_TOKEN.match(line.lstrip()) or _LOOKALIKE.search(line.partition("#")[0]):
-            yield from _line_words(file, number, line, 0, len(line))
+        for token in own:
+            is_continued = token.text.endswith("\\")
+            yield token
 
 
 def _has_problem(command: shell.Command) -> bool:
