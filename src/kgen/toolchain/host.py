@@ -17,8 +17,9 @@ from kgen.toolchain import cache
 from kgen.toolchain.tether import run_tethered
 
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-w")
-# An instance finds the emulator's functions in the process that loads it.
-_LATE_BINDING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+# An instance finds the emulator's functions, and the standard libraries', in the process that loads it.
+# Reading those libraries' symbols would be a sixth of the time to compile it.
+_LATE_BINDING = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", "-lgcc")
 
 
 def _command() -> tuple[str, ...]:
@@ -47,7 +48,7 @@ def _library(text: str, flags: tuple[str, ...]) -> Path:
     def make() -> tuple[bytes, dict[str, Any]]:
         with tempfile.TemporaryDirectory() as folder:
             output, include = Path(folder) / "library.so", data_dir("templates") / "emulator"
-            command = [*_command(), *_FLAGS, *flags, f"-I{include}", "-x", "c++", "-", "-o", str(output)]
+            command = [*_command(), *_FLAGS, f"-I{include}", "-x", "c++", "-", *flags, "-o", str(output)]
             result = run_tethered(command, text)
             if result.returncode:
                 raise Failure(f"the host's compiler refused the source:\n{result.stderr.strip()[:4000]}")
@@ -62,5 +63,7 @@ def emulator_library() -> Path:
 
 
 def instance_library(instance: Instance) -> Path:
+    # The first line names the target, and is often all in which two targets' instances differ.
+    _, line_end, rest = source(instance, EMULATOR).partition("\n")
     # Hidden visibility keeps one instance's inline functions from standing in for another's.
-    return _library(source(instance, EMULATOR), ("-O1", "-fvisibility=hidden", *_LATE_BINDING))
+    return _library(line_end + rest, ("-O1", "-fvisibility=hidden", *_LATE_BINDING))
