@@ -70,10 +70,11 @@ GROUPS = (
 
 def rows_of(folder: Path, name: str) -> list[Row]:
     path = folder / f"{name}.json"
-    rows = json.loads(path.read_text())["problems"] if path.is_file() else []
-    if missing := [row["name"] for row in rows if row["status"] != "passed" or not row["peer"]]:
-        raise SystemExit(f"{path} has no race for {', '.join(missing)}")
-    return rows
+    return json.loads(path.read_text())["problems"] if path.is_file() else []
+
+
+def was_raced(row: Row) -> bool:
+    return row["status"] == "passed" and bool(row["peer"])
 
 
 def peer_us(row: Row, role: str) -> float | None:
@@ -110,7 +111,8 @@ def draw(files: dict[str, list[Row]], path: Path) -> None:
 
 
 def main(folder: Path, plot: Path | None = None) -> None:
-    files = {group.file: rows_of(folder, group.file) for group in GROUPS}
+    everything = {group.file: rows_of(folder, group.file) for group in GROUPS}
+    files = {name: list(filter(was_raced, rows)) for name, rows in everything.items()}
     print("| problems | peer | count | geometric mean | median | worst | total |\n|---|---|--:|--:|--:|--:|--:|")
     print(*filter(None, (table_row(group, group.pick(files)) for group in GROUPS)), sep="\n")
     print("\n| race | problem | kgen, µs | peer, µs | ratio |\n|---|---|--:|--:|--:|")
@@ -120,6 +122,10 @@ def main(folder: Path, plot: Path | None = None) -> None:
                 print(f"| {name} | `{row['name']}` | {row['time_us']:.1f} | {row['peer_us']:.1f} | {ratio:.2f} |")
     if plot:
         draw(files, plot)
+    if missing := [
+        f"{row['name']}: {row['reason']}" for rows in everything.values() for row in rows if not was_raced(row)
+    ]:
+        raise SystemExit("\n".join(["These figures are incomplete. There is no race for:", *missing]))
 
 
 if __name__ == "__main__":

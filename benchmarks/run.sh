@@ -11,9 +11,21 @@ race() {
   kgen bench "${@:2}" --no-edges --out "$out/generated/$1" --json "$out/$1.json"
 }
 
+compile() {
+  nice -n 19 kgen build "${@:2}" --device none --jobs $((($(nproc) + 1) / 2)) --out "$out/generated/$1" >/dev/null
+}
+
+later_races() {
+  "$1" matmuls "$specs/onednn" "$here/contractions.kgen"
+  "$1" rows "$specs/tt-torch" "$here/transposes.kgen" "$here/rowwise.kgen"
+  "$1" untuned "$out/specs" "$here/matmul-sweep.kgen" --no-tuning
+}
+
 python "$here/derive.py" "$out/specs" "${@:2:1}"
-race matmuls "$specs/onednn" "$here/contractions.kgen"
+# cuDNN's searches keep one core busy for long. Half of the cores meanwhile compile what the later races need.
+later_races compile &
 race convolutions "${@:3:1}" "$here/conv-dense.kgen"
-race rows "$specs/tt-torch" "$here/transposes.kgen" "$here/rowwise.kgen"
-race untuned "$out/specs" "$here/matmul-sweep.kgen" --no-tuning
+wait
+later_races race
 race compiled "$here/rowwise.kgen" --only 'fused_*' --compile
+echo "== [${SECONDS}s] done"

@@ -1,8 +1,17 @@
 """What `kgen bench` makes of a build's results."""
 
-from kgen.bench import run
-from kgen.sources import load_text
+import runpy
+from pathlib import Path
 
+import pytest
+
+from kgen.bench import run
+from kgen.bench.summary import NO_PEER, describe_refusals
+from kgen.build.settings import Machine, Settings
+from kgen.sources import load_text
+from kgen.tables.targets import DEFAULT_TARGET
+
+ROOT = Path(__file__).resolve().parents[1]
 SPEC = """
 kernel k {
   x: f32[n]
@@ -17,11 +26,16 @@ kernel k {
 """
 
 
+def row_of(problem, status="passed", reason=None, peers=None):
+    result = {"status": status, "reason": reason, "peers": peers}
+    return {"name": problem.name, **result, "runs": [result]}
+
+
 def test_equal_problems_are_raced_once_and_a_disagreement_fails(monkeypatch):
     def build(library, settings, track, measure):
         def row(problem):
             peer = {"name": "PyTorch", "agrees": problem.sizes["n"] == 8, "difference": 0.5}
-            return {"name": problem.name, "status": "passed", "runs": [{"peers": [peer]}]}
+            return row_of(problem, peers=[peer])
 
         return {"problems": list(map(row, library.problems))}
 
@@ -34,3 +48,41 @@ def test_equal_problems_are_raced_once_and_a_disagreement_fails(monkeypatch):
         ("k[n=9]", 1, None, "failed"),
     ]
     assert "kgen and PyTorch disagree" in rows[-1]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "alone"),
+    [
+        ("unsupported", f"{NO_PEER}the race does not fit", True),
+        ("failed", f"{NO_PEER}cuDNN broke the race\nto repeat it: kgen build", True),
+        ("failed", "y[n=3] is wrong", False),
+    ],
+)
+def test_kgen_is_timed_alone_only_when_the_trouble_is_a_peers(monkeypatch, tmp_path, status, reason, alone):
+    def build(library, settings, track, measure=None):
+        if not measure:
+            assert [problem.sizes["n"] for problem in library.problems] == [9]
+        rows = (row_of(x, status, reason) if measure and x.sizes["n"] == 9 else row_of(x) for x in library.problems)
+        return {"problems": list(rows)}
+
+    monkeypatch.setattr(run, "build", build)
+    settings = Settings(Machine(DEFAULT_TARGET, "gpu"), tmp_path, 1, 1)
+    row = run.bench(load_text(SPEC), settings, None, compiled=False)["problems"][-1]
+    assert (row["status"], row["reason"]) == ("passed" if alone else status, reason.splitlines()[0])
+
+
+def test_a_refusal_is_recorded_apart_from_the_timed_peers(monkeypatch):
+    timed, refusal = {"name": "cuBLASLt", "time_us": 2}, {"way": "cublasLtMatmul", "role": "whole", "error": "no"}
+    monkeypatch.setattr(
+        run, "build", lambda library, *_: {"problems": [row_of(x, peers=[timed, refusal]) for x in library.problems]}
+    )
+    rows = run.bench(load_text(SPEC), None, None, compiled=False)["problems"]
+    for result in (rows[0], *rows[0]["runs"]):
+        assert (result["status"], result["peers"], result["refusals"]) == ("passed", [timed], [refusal])
+    assert list(describe_refusals(rows)) == ["cublasLtMatmul was passed over on 3 of 3 problems: no"]
+
+
+def test_the_script_makes_every_row_of_the_published_table():
+    groups = runpy.run_path(str(ROOT / "benchmarks" / "figures.py"))["GROUPS"]
+    table = (ROOT / "docs" / "performance.md").read_text().partition("| problems | peer |")[2].partition("\n\n")[0]
+    assert [" | ".join(line[2:].split(" | ")[:2]) for line in table.splitlines()[2:]] == [x.title for x in groups]

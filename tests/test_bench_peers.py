@@ -1,20 +1,30 @@
 """The peers, on PyTorch's CPU build: each computes what the kernel says, by the call that a skilled user would make."""
 
+import contextlib
 import functools
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from kgen.bench.summary import describe, summary
+from kgen.bench.summary import NO_PEER, describe, summary
+from kgen.build.tasks import OutOfMemory, open_device
 from kgen.check.inputs import make_inputs
 from kgen.check.reference import Reference
+from kgen.errors import Failure
+from kgen.runtime.gpu import Gpu
 from kgen.sources import load_text
 
 torch = pytest.importorskip("torch")
 
-from kgen.bench import agreement  # noqa: E402
+from fake_cublaslt import FakeCublasLt  # noqa: E402
+
+from kgen.bench import agreement, cublaslt, measure  # noqa: E402
 from kgen.bench.operations import convert, torch_dtype  # noqa: E402
-from kgen.bench.peers import configure, peers_of, prepared  # noqa: E402
+from kgen.bench.peers import Peer, Refusal, configure, peers_of, prepared  # noqa: E402
 from kgen.tables.functions import FUNCTIONS, REDUCTIONS  # noqa: E402
 
 GEMM = "size m=24, n=16, k=40"
@@ -76,10 +86,47 @@ CASES = [
     ),
 ]
 
+AB = "a: f16[m, k]; b: f16[k, n]"
+LINEAR = f"{AB}; c: f16[n]; out y: f16[m, n] = relu(matmul(a, b) + c)"
+# What one cublasLtMatmul takes in, and the kernel.
+DIRECT = [
+    *(
+        ("", f"a: {t}[{a}]; b: {t}[{b}]; out y: {t}[{y}] = matmul(a, b); {GEMM}")
+        for t, a, b, y in [
+            ("bf16", "m, k", "k, n", "m, n"),
+            ("f16", "k, m", "k, n", "n, m"),
+            ("f32", "m stride 48, k", "n, k", "m, n"),
+            ("f64", "k, m", "n, k", "m, n"),
+        ]
+    ),
+    *(
+        (fused, f"{body}; size m={m}, n={n}, k={k}")
+        for m, n, k in [(24, 16, 40), (1, 16, 40), (24, 1, 40), (24, 16, 1), (1, 1, 40), (7, 5, 3)]
+        for fused, body in [("bias and relu", LINEAR), ("", f"{AB}; out y: f16[m, n] = matmul(a, b)")]
+    ),
+    ("bias", f"{AB}; c: f16[1, 1]; out y: f16[m, n] = matmul(a, b) + c; size m=64, n=1, k=256"),
+    ("a matrix and bias", f"{AB}; c: f16[1, n]; out y: f16[m, n] = matmul(a, b) + c + 3 * old(y); {GEMM}"),
+    (
+        "a matrix and bias and gelu_tanh",
+        f"{AB}; c: f16[n]; r: f16[m, n]; out y: f16[m, n] = gelu_tanh(0.25 * matmul(a, b) + c + 2 * r); {GEMM}",
+    ),
+    ("relu", f"{AB}; out y: f16[m, n] = relu(matmul(a, b)); {GEMM}"),
+    ("bias", f"{AB}; c: f32[n]; out y: f32[m, n] = 2 * matmul(a, b) + c; {GEMM}"),
+    ("bias", f"{AB}; c: f16[n]; r: f16[m]; out y: f16[m, n] = relu(matmul(a, b) + r + c); {GEMM}"),
+    ("", f"{AB}; c: f16[n]; out y: f16[m, n] = relu(matmul(a, b) + 2 * c); {GEMM}"),
+    ("bias", f"a: f16[i, m, k]; b: f16[i, n, k]; c: f16[n]; out y: f16[i, m, n] = matmul(a, b) + c; {GEMM}, i=3"),
+    ("", f"a: f32[i, k, m]; b: f32[k, n]; out y: f32[i, m, n] = matmul(a, b); {GEMM}, i=3"),
+    ("bias", f"a: f32[m, k]; b: f32[k, n]; c: f32[n]; out y: f32[m, n] = matmul(a, b) + c; math tf32; {GEMM}"),
+]
+
+
+def spec_of(body):
+    return "kernel k {\n" + body.replace("; ", "\n") + "\n}"
+
 
 @np.errstate(all="ignore")
 def operands_and_answers(body):
-    (problem,) = load_text("kernel k {\n" + body.replace("; ", "\n") + "\n}").problems
+    (problem,) = load_text(spec_of(body)).problems
     program, sizes = problem.program, problem.sizes
     bits = make_inputs(np, program, sizes, problem.scalars, "normal")
     reference = Reference(np, program, sizes, problem.scalars, bits)
@@ -88,6 +135,9 @@ def operands_and_answers(body):
         for node, tensor in zip(program.results, program.outputs, strict=True)
     ]
     tensors = {name: torch.tensor(x).view(torch_dtype(program.tensors[name].dtype)) for name, x in bits.items()}
+    for name, dense in tensors.items():
+        strides = [stride(sizes) for stride in program.tensors[name].strides]
+        tensors[name] = torch.empty_strided(dense.shape, strides, dtype=dense.dtype).copy_(dense)
     return problem, prepared(program, tensors), answers
 
 
@@ -103,29 +153,148 @@ def test_a_peer_agrees_with_the_reference(calls, body):
     assert agreement.difference(program, answers, results) <= agreement.tolerance(program)
 
 
+def without_inductor(compiler, trace, mode, **options):
+    assert mode in torch._inductor.list_mode_options()
+    return compiler(trace, backend="aot_eager", **options)
+
+
 @pytest.mark.parametrize("index", [3, 5, 7, 11, 12, 14, -1])
 def test_the_compiler_is_given_a_trace_of_the_same_work(index, monkeypatch):
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(torch, "compile", functools.partial(without_inductor, torch.compile))
     problem, tensors, answers = operands_and_answers(CASES[index][1])
     program, sample = problem.program, {name: tensor.clone() for name, tensor in tensors.items()}
-    *_, peer = peers_of(program, problem.sizes, problem.scalars, sample, compiled=True)
-    assert peer.name == "torch.compile"
+    *_, default, peer = peers_of(program, problem.sizes, problem.scalars, sample, compiled=True)
+    assert (default.name, default.calls, peer.calls) == ("torch.compile", "default", "max-autotune-no-cudagraphs")
     assert agreement.difference(program, answers, peer.run(tensors)) <= agreement.tolerance(program)
 
 
+@pytest.fixture
+def library(monkeypatch):
+    fake = FakeCublasLt()
+    monkeypatch.setattr(cublaslt, "_library", lambda: fake)
+    monkeypatch.setattr(cublaslt, "_handle", lambda: None)
+    monkeypatch.setattr(cublaslt, "_winners", {})
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    return fake
+
+
+def later_is_faster(contenders):
+    for calls in contenders:
+        for call in calls:
+            call()
+    return [-index for index in range(len(contenders))]
+
+
+def tried(body):
+    problem, tensors, _ = operands_and_answers(body)
+    heats = cublaslt.Heats(2, later_is_faster)
+    return list(peers_of(problem.program, problem.sizes, problem.scalars, tensors, False, heats))
+
+
+@pytest.mark.parametrize(("fused", "body"), DIRECT)
+def test_the_direct_call_agrees_with_the_reference(library, fused, body):
+    direct = tried(body)[1]
+    assert direct.calls == "cublasLtMatmul" + f" with {fused}" * bool(fused)
+    problem, tensors, answers = operands_and_answers(body)
+    library.launched.clear()
+    assert agreement.difference(problem.program, answers, direct.run(tensors)) <= agreement.tolerance(problem.program)
+    assert library.launched[-1] == 2  # the fastest
+    assert library.workspaces == {32 << 20}
+
+
+def test_strides_that_are_no_gemms_are_left_to_pytorch(library):
+    (peer,) = tried(f"a: f32[m stride 80, k stride 2]; b: f32[k, n]; out y: f32[m, n] = matmul(a, b); {GEMM}")
+    assert (peer.calls, library.launched) == ("mm", [])
+
+
+def test_a_contender_that_refuses_is_passed_over(library):
+    library.refused = {0, 1, 2}
+    peers = tried(f"{LINEAR}; {GEMM}")
+    assert [type(peer) for peer in peers] == [Peer, Refusal, Peer, Refusal]
+    assert peers[1] == Refusal("cublasLtMatmul", "whole", "cuBLASLt has no algorithm for it")
+
+
+def raising(error):
+    def call(*args, **kwargs):
+        raise error
+
+    return call
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+def test_a_peer_that_lacks_memory_asks_for_the_whole_card(monkeypatch, error):
+    """The build runs a task again, with no other worker on the card, when it ends in `OutOfMemory`."""
+    monkeypatch.setattr(torch, "mm", raising(error))
+    card = Gpu.__new__(Gpu)
+    card.name = "card"
+    monkeypatch.setattr(measure, "open_device", lambda kind: card)
+    monkeypatch.setattr(measure, "shared_stream", lambda gpu: contextlib.nullcontext())
+    monkeypatch.setattr(measure, "_race", lambda *_: tried(CASES[0][1]))
+    check = SimpleNamespace(device="gpu", program=operands_and_answers(CASES[0][1])[0].program)
+    with pytest.raises(OutOfMemory, match=f"^{NO_PEER}"):
+        measure.race_peers(check, compiled=False)
+
+
+def test_a_peer_that_errs_in_the_race_takes_the_blame():
+    call = measure._holding(Peer("cuDNN", "whole", "conv", raising(RuntimeError("no capture\nmore"))), {})
+    with pytest.raises(Failure, match=f"^{NO_PEER}cuDNN broke the race: no capture$"):
+        call()
+
+
+def test_cudnn_tries_all_of_its_plans():
+    configure(operands_and_answers(CASES[0][1])[0].program)
+    assert (torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit) == (True, 0)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("body", [body for _, body in CASES])
+@pytest.mark.parametrize("body", [body for _, body in CASES + DIRECT])
 def test_every_peer_agrees_on_the_gpu(body):
     problem, tensors, answers = operands_and_answers(body)
-    program, answers = problem.program, [answer.cuda() for answer in answers]
+    program, gpu = problem.program, open_device("gpu")
 
     def operands():
-        return {name: tensor.cuda() for name, tensor in tensors.items()}
+        return {name: x.new_empty_strided(x.shape, x.stride(), device="cuda").copy_(x) for name, x in tensors.items()}
 
     configure(program)
-    for peer in peers_of(program, problem.sizes, problem.scalars, operands(), compiled=False):
-        if peer.role == "whole":
-            assert agreement.difference(program, answers, peer.run(operands())) <= agreement.tolerance(program)
+    with measure.shared_stream(gpu):
+        answers = [answer.cuda() for answer in answers]
+        peers = list(peers_of(program, problem.sizes, problem.scalars, operands(), False, measure.heats_on(gpu, 2)))
+        assert [peer for peer in peers if isinstance(peer, Refusal)] == []
+        for peer in peers:
+            if peer.role == "whole":
+                difference = agreement.difference(program, answers, peer.run(operands()))
+                assert difference <= agreement.tolerance(program), peer.calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "body", "calls"),
+    [
+        (
+            [],
+            f"{AB}; c: f16[n]; out y: f16[m, n] = matmul(a, b) + c + old(y); size m=512, n=256, k=1024; "
+            "size m=4096, n=1, k=256",
+            "cublasLtMatmul with a matrix and bias",
+        ),
+        (
+            ["--compile"],
+            "x: f16[t, d]; out y: f16[t, d] = softmax(x over d); size t=64, d=96",
+            "max-autotune-no-cudagraphs",
+        ),
+    ],
+    ids=["direct", "compiled"],
+)
+def test_the_command_races_on_the_gpu(tmp_path, options, body, calls):
+    (tmp_path / "k.kgen").write_text(spec_of(body))
+    places = [tmp_path / "k.kgen", "--out", tmp_path / "generated", "--json", tmp_path / "results.json"]
+    command = [sys.executable, "-m", "kgen", "bench", "--no-edges", *places, *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "leaked" not in done.stderr
+    for row in json.loads((tmp_path / "results.json").read_text())["problems"]:
+        assert (row["reason"], row["refusals"]) == (None, [])
+        (peer,) = (peer for peer in row["peers"] if peer["calls"] == calls)
+        assert peer["agrees"] and peer["time_us"] > 0
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y * 1.05, lambda y: y.roll(1, 0), lambda y: y.where(y < 1, torch.nan)])

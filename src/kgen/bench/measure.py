@@ -8,42 +8,76 @@ from typing import Any
 import torch
 
 from kgen.bench import agreement
+from kgen.bench.cublaslt import Heats
 from kgen.bench.eager import Tensors
 from kgen.bench.operations import torch_dtype
-from kgen.bench.peers import Peer, configure, peers_of, prepared
-from kgen.build.tasks import Check, Fields, open_device
+from kgen.bench.peers import Peer, Refusal, compiled_peers, configure, first_line, is_out_of_memory, peers_of, prepared
+from kgen.bench.summary import NO_PEER
+from kgen.build.tasks import Check, Fields, OutOfMemory, open_device
 from kgen.check.floor import work_of
 from kgen.check.memory import Memory
 from kgen.check.timing import Call, operand_sets, race
+from kgen.errors import Failure
+from kgen.model.program import Program, Tensor
+from kgen.runtime.device import Scalars
 from kgen.runtime.gpu import Gpu
+from kgen.symbolic import Values
+
+_HEAT_REPLAYS = 2
 
 
 def race_peers(check: Check, compiled: bool) -> Fields:
+    """An error that begins with `NO_PEER` is not kgen's. A `Failure` also ends the worker and its context."""
     gpu = open_device(check.device)
     assert isinstance(gpu, Gpu)
-    program = check.program
-    sets = operand_sets(gpu, program, check.choice, check.sizes, check.scalars)
-    ours = [gpu.prepare(check.choice, memory.arguments(check.scalars)) for memory in sets]
-    gpu.synchronise()
-    configure(program)
-    with _shared_stream(gpu):
+    configure(check.program)
+    with shared_stream(gpu):
         try:
-            entries = list(_entries(gpu, check, sets, ours[0], compiled))
-        except torch.OutOfMemoryError:
-            raise MemoryError from None
-        except (NotImplementedError, RuntimeError) as refusal:
-            reason = f"PyTorch could not compute it: {str(refusal).splitlines()[0]}"
-            return {"time_us": race(gpu, [ours], _capture)[0], "peers": [], "reason": reason}
-        time_us, *times = race(gpu, [ours, *(calls for _, calls in entries)], _capture)
-    peers = [record | {"time_us": time} for (record, _), time in zip(entries, times, strict=True)]
-    best = min((peer for peer in peers if peer["role"] == "whole"), key=lambda peer: peer["time_us"])
-    return {"time_us": time_us, "peer": best["name"], "peer_us": best["time_us"], "peers": peers}
+            return _race(gpu, check, compiled)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    # Raised out here, where no traceback holds the tensors any more.
+    raise OutOfMemory(f"{NO_PEER}the race does not fit in the memory of the {gpu.name}")
+
+
+def fill_compiler_cache(program: Program, sizes: Values, scalars: Scalars) -> None:
+    """Compiles and tunes for tensors like the race's, which then finds the result in Inductor's cache."""
+
+    def random(tensor: Tensor) -> Any:
+        flat = torch.randn(tensor.span(sizes), device="cuda").to(torch_dtype(tensor.dtype))
+        return flat.as_strided([sizes[dim] for dim in tensor.dims], [stride(sizes) for stride in tensor.strides])
+
+    configure(program)
+    sample = prepared(program, {name: random(tensor) for name, tensor in program.tensors.items()})
+    list(compiled_peers(program, sizes, scalars, sample))
+    torch.cuda.empty_cache()
+
+
+def heats_on(gpu: Gpu, sets: int) -> Heats | None:
+    """None with ROCm's PyTorch, which has no cuBLASLt."""
+    return Heats(sets, lambda calls: race(gpu, calls, _capture, _HEAT_REPLAYS)) if torch.version.cuda else None
+
+
+def _race(gpu: Gpu, check: Check, compiled: bool) -> Fields:
+    sets = operand_sets(gpu, check.program, check.choice, check.sizes, check.scalars)
+    ours = [gpu.prepare(check.choice, memory.arguments(check.scalars)) for memory in sets]
+    if packed := [tensor.dtype for tensor in check.program.inputs if tensor.dtype.is_packed]:
+        reason = f"{NO_PEER}PyTorch has no {packed[0]}"
+        return {"time_us": race(gpu, [ours], _capture)[0], "peers": [], "reason": reason}
+    entries = list(_entries(gpu, check, sets, ours[0], compiled))
+    running = [(record, calls) for record, calls in entries if calls]
+    refusals = [record for record, calls in entries if not calls]
+    time_us, *times = race(gpu, [ours, *(calls for _, calls in running)], _capture)
+    peers = [record | {"time_us": time} for (record, _), time in zip(running, times, strict=True)]
+    fields = {"time_us": time_us, "peers": peers + refusals}
+    if best := min((peer for peer in peers if peer["role"] == "whole"), key=lambda peer: peer["time_us"], default=None):
+        return fields | {"peer": best["name"], "peer_us": best["time_us"]}
+    return fields | {"reason": f"{NO_PEER}PyTorch could not compute it: {refusals[0]['error']}"}
 
 
 def tensors_of(memory: Memory) -> Tensors:
     """PyTorch's views of a set of operands."""
-    if packed := [tensor.dtype for tensor in memory.program.inputs if tensor.dtype.is_packed]:
-        raise NotImplementedError(f"it has no {packed[0]}")
     tensors = memory.program.tensors.items()
     return {name: torch.from_dlpack(memory.elements(name)).view(torch_dtype(t.dtype)) for name, t in tensors}
 
@@ -51,19 +85,27 @@ def tensors_of(memory: Memory) -> Tensors:
 def _entries(
     gpu: Gpu, check: Check, sets: Sequence[Memory], run_ours: Call, compiled: bool
 ) -> Iterator[tuple[dict[str, Any], list[Call]]]:
-    """Each peer's record, and its call for each set of operands."""
+    """Each peer's record, and its call for each set of operands. One that refused has no calls."""
     program = check.program
-    operands = [prepared(program, tensors_of(memory)) for memory in sets]
+    with _blaming("PyTorch"):
+        operands = [prepared(program, tensors_of(memory)) for memory in sets]
     first = operands[0]
     previous = {tensor.name: first[tensor.name].clone() for tensor in program.outputs if tensor.name in program.loaded}
     run_ours()
+    gpu.synchronise()  # any fault from here on is a peer's
     expected = [first[tensor.name].clone() for tensor in program.outputs]
-    for peer in peers_of(program, check.sizes, check.scalars, first, compiled):
+    for peer in peers_of(program, check.sizes, check.scalars, first, compiled, heats_on(gpu, len(sets))):
+        with _blaming(peer.way if isinstance(peer, Refusal) else peer.name):
+            torch.cuda.synchronize()
+        if isinstance(peer, Refusal):
+            yield vars(peer), []
+            continue
         record: dict[str, Any] = {"name": peer.name, "role": peer.role, "calls": peer.calls}
         if peer.role != "bare" and agreement.is_comparable(program):
             for name, content in previous.items():
                 first[name].copy_(content)
-            difference = agreement.difference(program, expected, peer.run(first))
+            with _blaming(peer.name):
+                difference = agreement.difference(program, expected, peer.run(first))
             record |= {"difference": difference, "agrees": difference <= agreement.tolerance(program)}
         yield record, [_holding(peer, tensors) for tensors in operands]
     if not program.products:
@@ -79,9 +121,21 @@ def _holding(peer: Peer, tensors: Tensors) -> Call:
 
     def call() -> None:
         held.clear()
-        held.extend(peer.run(tensors))
+        with _blaming(peer.name):
+            held.extend(peer.run(tensors))
 
     return call
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """For what cannot be passed over, such as a fault on the GPU or a call that a graph cannot hold."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise Failure(f"{NO_PEER}{name} broke the race: {first_line(error)}") from None
 
 
 @functools.cache
@@ -91,7 +145,7 @@ def _streams(gpu: Gpu) -> tuple[Any, Any]:
 
 
 @contextlib.contextmanager
-def _shared_stream(gpu: Gpu) -> Iterator[None]:
+def shared_stream(gpu: Gpu) -> Iterator[None]:
     """Makes one stream current in CuPy and PyTorch, and keeps their two pools from filling the GPU between them."""
     ours, theirs = _streams(gpu)
     share, pool = torch.cuda.get_device_properties().total_memory // 4, gpu.xp.get_default_memory_pool()
@@ -108,7 +162,10 @@ def _capture(launch_all: Call) -> Callable[[], None]:
     graph.capture_begin(capture_error_mode="relaxed")
     try:
         launch_all()
-    finally:
-        graph.capture_end()
+    except Exception:
+        with contextlib.suppress(RuntimeError):  # it would hide the cause
+            graph.capture_end()
+        raise
+    graph.capture_end()
     replay: Callable[[], None] = graph.replay
     return replay

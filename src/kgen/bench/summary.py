@@ -1,10 +1,12 @@
 """The figures that `kgen bench` ends with."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+NO_PEER = "timed with no peer: "  # how the `reason` of such a problem begins
 _LOSERS_SHOWN = 10
 
 
@@ -49,6 +51,13 @@ def summary(problems: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
             "slower": {race.problem: race.ratio for race in distinct if race.ratio < 1},
         }
     return result
+
+
+def describe_refusals(problems: Sequence[dict[str, Any]]) -> Iterator[str]:
+    distinct = [row for row in problems if not row.get("same_as")]
+    causes = Counter(x for row in distinct for x in {(y["way"], y["error"]) for y in row.get("refusals", ())})
+    for (way, error), count in causes.most_common():
+        yield f"{way} was passed over on {count} of {len(distinct)} problems: {error}"
 
 
 def describe(figures: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -8,7 +8,9 @@ from kgen.cli import options
 def command(
     paths: options.Paths,
     only: options.Only = None,
-    compiled: Annotated[bool, Option("--compile", help="Race torch.compile too. It takes seconds a problem.")] = False,
+    compiled: Annotated[
+        bool, Option("--compile", help="Race torch.compile too, also with max-autotune. It takes seconds a problem.")
+    ] = False,
     target: options.TargetName = None,
     jobs: options.Jobs = None,
     out: options.Out = options.DEFAULT_OUT,
@@ -36,5 +38,5 @@ def command(
     try:
         display.conclude(results | {"summary": figures}, json_file)
     finally:
-        for line in summary.describe(figures):
+        for line in (*summary.describe(figures), *summary.describe_refusals(results["problems"])):
             display.console.print(line)
