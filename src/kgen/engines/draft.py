@@ -1,4 +1,8 @@
-"""An instance and its plan while they are being lowered."""
+"""An instance and its plan while they are being lowered.
+
+For each kernel, an engine takes `params`, makes its `KernelCode`, which asks those for what it reads, and calls
+`launch`. It may look at the problem's values, but must `assume` or `require` all that the code then relies on.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -37,8 +41,6 @@ class KernelCode:
 
 
 class Draft:
-    """Decisions look at one problem's values; `assume` and `require` record what they relied on, for all others."""
-
     def __init__(self, target: Target, values: Values, wide: bool = False) -> None:
         self.target, self.values = target, values
         self._wide = wide

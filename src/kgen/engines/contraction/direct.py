@@ -11,7 +11,7 @@ from kgen.engines import cost
 from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, Layout, begin, facts_of
 from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
-from kgen.engines.contraction.operands import Reader, readers
+from kgen.engines.contraction.operands import MatrixReader, readers
 from kgen.engines.contraction.split import (
     SharedSums,
     Split,
@@ -211,7 +211,7 @@ class _Code(KernelCode):
     template = "contraction/direct.j2"
     grid: Grid
     blocking: _Blocking
-    readers: list[Reader]
+    readers: list[MatrixReader]
     widened: list[str]  # an element `x` of each operand, as a sum
     steps: str
     finisher: Finisher

@@ -66,7 +66,9 @@ def operand_tile(
     # AMD's compiler keeps each load's address, and its place in each window, for the whole loop.
     kept = 1.5 + max((len(access.guards) for access in operand.loads.values()), default=0)
     each = 0.5 if copied else max(1.25, words) if target.dialect == "cuda" else max(1, words) + kept
-    return OperandTile(layout.k_major, placement, width, loads, copied, size, loads * each)
+    return OperandTile(
+        layout.k_major, placement, width, loads, copied=copied, element_bytes=size, registers=loads * each
+    )
 
 
 def turned_tile(
@@ -84,7 +86,8 @@ def turned_tile(
         return None
     pitch, loads = 4 * rows + 16, rows * block_k // (width * threads)
     placement = Placement(f"k * {pitch} + row * 4", block_k * pitch, 4)
-    return OperandTile(True, placement, width, loads, width == 1, 4, 0 if width == 1 else loads * width, turned=True)
+    held = 0 if width == 1 else loads * width
+    return OperandTile(True, placement, width, loads, copied=width == 1, element_bytes=4, registers=held, turned=True)
 
 
 def _padded(fast: int, slow: int, size: int, k_major: bool, fragments: bool) -> Placement:

@@ -16,17 +16,22 @@ from kgen.tables.dtypes import DType
 
 @dataclass(frozen=True)
 class Reader:
-    """What `contraction/operand.j2` spells out."""
+    """What `contraction/reader.j2` spells out."""
 
-    name: str  # a or b
-    row: str  # m or n
+    name: str
     dtype: DType
-    k_major: bool
     width: int
+    arguments: list[str]
     declarations: list[str]
     exists: str
     lines: list[str]  # these declare `value`
     address: str | None  # if it is copied asynchronously
+
+
+@dataclass(frozen=True)
+class MatrixReader(Reader):
+    row: str  # m or n
+    k_major: bool
 
 
 def readers(
@@ -36,7 +41,7 @@ def readers(
     layouts: tuple[Layout, Layout],
     widths: tuple[int, int],
     copies: tuple[bool, bool] = (False, False),
-) -> list[Reader]:
+) -> list[MatrixReader]:
     """`copies` ask for cp.async, for an operand that allows it."""
     sides = (("a", "m", form.a, form.m), ("b", "n", form.b, form.n))
     return [
@@ -58,16 +63,16 @@ def reader(
     layout: Layout,
     width: int,
     copy: bool = False,
-) -> Reader:
+) -> MatrixReader:
     _, row, _ = groups
     indices, accesses = Indices(params, groups), operand.loads.values()
     draft.require(run_conditions(operand.main, accesses, layout.along, width))
     declarations = indices.declarations(accesses)
     exists = " && ".join([*(f"{index} < {indices.extent(index)}" for index in (row, "k")), *indices.guards(accesses)])
-    common = (name, row, operand.dtype, layout.k_major, width, declarations, exists)
-    if copy and operand.plain and can_copy(operand, width):
-        return Reader(*common, [], indices.address(name, operand.plain))
-    return Reader(*common, value_lines(draft, indices, name, operand, layout.along, width), None)
+    copied = operand.plain if copy and can_copy(operand, width) else None
+    lines = [] if copied else value_lines(draft, indices, name, operand, layout.along, width)
+    address, dtype = indices.address(name, copied) if copied else None, operand.dtype
+    return MatrixReader(name, dtype, width, list(groups), declarations, exists, lines, address, row, layout.k_major)
 
 
 def value_lines(

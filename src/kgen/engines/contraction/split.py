@@ -1,4 +1,8 @@
-"""Deterministic split-k: within a cluster through shared memory, and beyond that through a workspace."""
+"""Deterministic split-k: within a cluster through shared memory, and beyond that through a workspace.
+
+An engine asks `destination` where its sums go, launches its kernel, and then calls `combine`. With one part the
+destination is the user's epilogue, and `combine` adds nothing.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

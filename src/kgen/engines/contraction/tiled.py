@@ -16,7 +16,7 @@ from kgen.engines.contraction.facts import Facts, begin, facts_of
 from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
 from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
 from kgen.engines.contraction.operand_tiles import OperandTile, operand_tile, turned_tile
-from kgen.engines.contraction.operands import Reader, readers
+from kgen.engines.contraction.operands import MatrixReader, readers
 from kgen.engines.contraction.split import (
     SharedSums,
     Split,
@@ -287,7 +287,7 @@ class _Code(KernelCode):
     one_pass: bool  # shared memory holds all of the sums at once
     op: MatrixInstruction | None
     mma: str | None
-    operands: list[tuple[Reader, OperandTile]]
+    operands: list[tuple[MatrixReader, OperandTile]]
     widened: list[str]  # an element `x` of each operand, as a sum
     steps: str
     finisher: Finisher

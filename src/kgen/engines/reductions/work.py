@@ -19,7 +19,7 @@ _FOLD_INSTRUCTIONS = {"Total": 1, "Greatest": 1, "Least": 1, "Moments": 9, "Expo
 _SELECTION_INSTRUCTIONS = 6
 _SHUFFLE_US, _BARRIER_US, _CLUSTER_US, _KERNEL_US = 0.02, 0.06, 0.7, 1.0
 # A second sweep finds its row in L2 while an SM has under the first of these in hand, and never beyond the second.
-_CACHED_BYTES, _EVICTED_BYTES = 90e3, 200e3
+_RESIDENT_BYTES, _EVICTED_BYTES = 90e3, 200e3
 
 
 class Meter:
@@ -114,7 +114,7 @@ class Meter:
         registers = self.registers(blocking)
         resident = min(blocks / target.sm_count, resident_blocks(target, schedule.threads, 0, registers))
         in_hand = resident * cost.sector_bytes([x for x in once if reads.count(x) > 1], block, values)
-        missed = 0 if self._keep else min(1, max(0, in_hand - _CACHED_BYTES) / (_EVICTED_BYTES - _CACHED_BYTES))
+        missed = 0 if self._keep else min(1, max(0, in_hand - _RESIDENT_BYTES) / (_EVICTED_BYTES - _RESIDENT_BYTES))
         read_bytes = cost.memory_bytes(once, values)
 
         levels = nest.levels[:sweeps]

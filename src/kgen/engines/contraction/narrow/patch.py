@@ -20,9 +20,10 @@ from kgen.engines.contraction.narrow.patch_blocking import (
     Patch,
     patches,
 )
-from kgen.engines.contraction.narrow.readers import Reader, reader
+from kgen.engines.contraction.narrow.readers import reader
 from kgen.engines.contraction.narrow.stencil_blocking import extents_of, is_depthwise
 from kgen.engines.contraction.narrow.stencil_lowering import output_form
+from kgen.engines.contraction.operands import Reader
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.engines.schedule import Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
@@ -83,26 +84,26 @@ def _terms(patch: Patch, facts: Facts, rounds: int, resident: int, out_width: in
     blocks = _columns(patch) * ceil_div(patch.tiles, rounds)
     per_sm, waves = ceil_div(blocks, target.sm_count), ceil_div(blocks, target.sm_count * resident)
     pieces, loads = ceil_div(patch.pieces, threads), patch.plane_channels // patch.image_width
-    staged = ceil_div(patch.filter_bytes, 8 * threads)
+    kept = ceil_div(patch.filter_bytes, 8 * threads)
     jobs, products = patch.groups * ceil_div(patch.pixels, pixels), pixels * filters // (OP_M * OP_N)
     gathers = pixels // OP_M * (1 if patch.by_matrices else 8 // patch.plane_channels)
     stores = pixels * min(filters, max(patch.extents.filters, 1)) / LANES / out_width
     job = patch.steps * (gathers * (2 if patch.by_matrices else 4) + products + filters // OP_N + 3) + pixels * 3
     job += int(stores * (8 + out_width * (facts.epilogue_ops + 0.5)))
     filling = pieces * (30 + 5 * loads) + 50
-    staging = staged * (30 + 80 // patch.filter_width)
-    alone = staging + rounds * (filling + ceil_div(jobs, patch.warps * patch.bundle) * patch.bundle * job)
-    issued = patch.warps * (staging + rounds * filling) + rounds * jobs * job
+    keeping = kept * (30 + 80 // patch.filter_width)
+    alone = keeping + rounds * (filling + ceil_div(jobs, patch.warps * patch.bundle) * patch.bundle * job)
+    issued = patch.warps * (keeping + rounds * filling) + rounds * jobs * job
     shared: float = jobs * patch.steps * (max(gathers, pixels // 4) + filters // 4 + 1)
     shared += patch.warps * pieces * (4 + 2 * loads) + jobs * stores * 8
     read = patch.places * patch.groups * max(patch.extents.channels * ELEMENT_BYTES, 1)
     waits = 1 + (0 if patch.copied else pieces / patch.batch)
     return {
         "launch": 2.0,
-        "first_block": (staging + filling + job) / cost.CYCLES_PER_US,
+        "first_block": (keeping + filling + job) / cost.CYCLES_PER_US,
         # The blocks of a last wave end unevenly, and the longer each lives the more that costs.
         "last_block": (rounds * waits + alone / cost.CYCLES_PER_US) / 4,
-        "latency_bound": waves * (rounds * waits + staged / 4),
+        "latency_bound": waves * (rounds * waits + kept / 4),
         "thread_bound": waves * alone * 3 / cost.CYCLES_PER_US,
         "issue_bound": per_sm * issued / 4 / cost.CYCLES_PER_US,
         "shared_bound": per_sm * rounds * shared / cost.CYCLES_PER_US,

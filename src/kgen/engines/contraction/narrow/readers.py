@@ -1,36 +1,21 @@
 """The device functions by which the stencil and patch kernels read their operands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.emit.vectors import run_conditions
 from kgen.engines.contraction.narrow.stencil_blocking import Blocking, rows_of
-from kgen.engines.contraction.operands import value_lines
+from kgen.engines.contraction.operands import Reader, value_lines
 from kgen.engines.draft import Draft
 from kgen.normal.contraction import Operand
 from kgen.normal.convolution import through_filter, through_window
 from kgen.normal.loops import Access, Affine, Group, Loop, innermost
 from kgen.symbolic import lift
-from kgen.tables.dtypes import DType
 
 _BOUNDED = ("group", "filter", "channel")  # the indices that a thread's share may overrun
 _MOST_FIXED_STEP = 1 << 13
-
-
-@dataclass(frozen=True)
-class Reader:
-    """What `contraction/narrow/reader.j2` spells out."""
-
-    name: str
-    dtype: DType
-    width: int
-    arguments: list[str]
-    declarations: list[str]
-    exists: str
-    lines: list[str]
-    address: str | None  # if it is copied asynchronously
 
 
 class _AlongStrip(Indices):
@@ -94,13 +79,13 @@ def reader(
     tests += [f"u32({x}{ahead}) < u32({indices.extent(x)})" for x in arguments if x.startswith("place")]
     # With no short circuit, the tests that neighbouring reads have in common are made once.
     exists = " & ".join(f"({test})" for test in tests)
-    if copy and operand.plain:
-        address = indices.address(name, operand.plain)
-        return Reader(name, operand.dtype, width, arguments, declarations, exists, [], address)
-    if isinstance(indices, _AlongStrip):
+    address = indices.address(name, operand.plain) if copy and operand.plain else None
+    if address:
+        lines = []
+    elif isinstance(indices, _AlongStrip):
         loop = indices.loop
         lines = value_lines(draft, indices, name, operand.mapped(lambda x: fixed_step(draft, x, loop)), along, width)
         arguments, declarations = [*arguments, "ahead"], declarations + indices.pointers
     else:
         lines = value_lines(draft, indices, name, operand, along, width)
-    return Reader(name, operand.dtype, width, arguments, declarations, exists, lines, None)
+    return Reader(name, operand.dtype, width, arguments, declarations, exists, lines=lines, address=address)

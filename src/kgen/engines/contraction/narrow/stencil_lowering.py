@@ -8,9 +8,10 @@ from kgen.emit.params import Params
 from kgen.engines import cost
 from kgen.engines.contraction.epilogue import Finisher, final_destination, finisher
 from kgen.engines.contraction.facts import index_conditions
-from kgen.engines.contraction.narrow.readers import Reader, filter_reader, fixed_step, gradient_reader, image_reader
+from kgen.engines.contraction.narrow.readers import filter_reader, fixed_step, gradient_reader, image_reader
 from kgen.engines.contraction.narrow.stencil_blocking import Blocking, is_depthwise, rows_of
 from kgen.engines.contraction.narrow.stencil_terms import block_threads
+from kgen.engines.contraction.operands import Reader
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.normal.contraction import Contraction

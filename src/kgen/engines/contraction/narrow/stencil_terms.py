@@ -11,6 +11,10 @@ from kgen.normal.loops import Access, Loop, innermost
 from kgen.symbolic import ceil_div, round_up
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
+# Instructions that a thread spends: on a load, on a store, on sharing a weight, and on finding its place.
+_PER_LOAD, _PER_STORE, _PER_WEIGHT, _PER_PLACE = 5, 10, 40, 40
+_PER_IMAGE_STEP, _PER_GRADIENT_STEP = 15, 30
+_LINES_PER_WEIGHT = 16  # that a warp touches as it fetches one
 
 
 def block_threads(blocking: Blocking, lanes: int) -> int:
@@ -74,7 +78,7 @@ def _reading(blocking: Blocking, facts: Facts, request: Request) -> tuple[float,
     loads = blocking.slots * blocking.values / blocking.image_width
     converts = blocking.slots * blocking.values * (image.dtype.bits < 32)
     lines = _touched(blocking, request, image.main, last.position, blocking.extents.stride, _LINE_BYTES)
-    return 15 + 5 * loads + converts, loads * lines
+    return _PER_IMAGE_STEP + _PER_LOAD * loads + converts, loads * lines
 
 
 def strips_terms(
@@ -86,15 +90,16 @@ def strips_terms(
     steps, stores = rounds * x.row_taps * blocking.chunks[2], rounds * pixels * columns / out_width
     reading, read_lines = _reading(blocking, facts, request)
     weights = x.taps * channels * ceil_div(columns, 4)
-    staged = shared_bytes / 4 / block_threads(blocking, facts.target.lanes)
+    kept = shared_bytes / 4 / block_threads(blocking, facts.target.lanes)
     sectors = _touched(blocking, request, sliding.epilogue.stores[0], sliding.axes[-1].pixel, 1, _SECTOR_BYTES)
     sectors = max(sectors, facts.target.lanes * out_width * sliding.epilogue.stores[0].dtype.bytes // _SECTOR_BYTES)
-    ending = stores * (10 + out_width * facts.epilogue_ops) + rounds * (40 + pixels * columns / 2)
-    instructions = steps * (blocking.products + reading + weights) + ending + 40 * staged + 40
-    lines = steps * (read_lines + weights * max(2, units * min(columns, 4) / 32)) + stores * sectors / 2 + 16 * staged
+    ending = stores * (_PER_STORE + out_width * facts.epilogue_ops) + rounds * (_PER_PLACE + pixels * columns / 2)
+    instructions = steps * (blocking.products + reading + weights) + ending + _PER_WEIGHT * kept + _PER_PLACE
+    weight_lines = weights * max(2, units * min(columns, 4) / 32)
+    lines = steps * (read_lines + weight_lines) + stores * sectors / 2 + _LINES_PER_WEIGHT * kept
     warps = blocks * block_threads(blocking, facts.target.lanes) / facts.target.lanes
     return {
-        **_common(blocking, facts, blocks, shared_bytes, steps + rounds + math.ceil(staged / 4), instructions, lines),
+        **_common(blocking, facts, blocks, shared_bytes, steps + rounds + math.ceil(kept / 4), instructions, lines),
         **_wasted(blocking, request),
         "sectors_bound": warps * stores * sectors * _SECTOR_BYTES / facts.target.bytes_per_us,
     }
@@ -106,10 +111,10 @@ def weight_terms(blocking: Blocking, facts: Facts, request: Request, parts: int,
     reading, read_lines = _reading(blocking, facts, request)
     loads = pixels * columns / blocking.other_width
     lines = _touched(blocking, request, sliding.other.main, sliding.axes[-1].pixel, 1, _LINE_BYTES)
-    reading += 30 + 5 * loads + pixels * columns * (sliding.other.dtype.bits < 32)
+    reading += _PER_GRADIENT_STEP + _PER_LOAD * loads + pixels * columns * (sliding.other.dtype.bits < 32)
     sums = blocking.extents.taps * columns * channels
-    ending = 3 * sums + blocking.extents.taps * ceil_div(columns * channels, strips) * (40 + 2 * strips)
-    instructions = steps * (blocking.products + reading) + ending + 40
+    ending = 3 * sums + blocking.extents.taps * ceil_div(columns * channels, strips) * (_PER_PLACE + 2 * strips)
+    instructions = steps * (blocking.products + reading) + ending + _PER_PLACE
     blocks, lines_in_all = weight_tiles(blocking) * parts, steps * (read_lines + loads * lines) + 2 * sums
     return {
         **_common(blocking, facts, blocks, shared_bytes, steps, instructions, lines_in_all),

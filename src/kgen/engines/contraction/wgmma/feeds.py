@@ -7,7 +7,7 @@ from typing import Protocol
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.engines.contraction.facts import Layout, layout_of
-from kgen.engines.contraction.operands import Reader
+from kgen.engines.contraction.operands import MatrixReader
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.im2col.walk import TapWalk
 from kgen.engines.contraction.wgmma.pack import pack, pack_cost, varying
@@ -24,7 +24,7 @@ class Gather:
     """A slot that the producers fill themselves, as `contraction/wgmma/gather.j2` spells out."""
 
     slot: Slot
-    reader: Reader
+    reader: MatrixReader
 
 
 class Feed(Protocol):

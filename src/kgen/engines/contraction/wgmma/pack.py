@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kgen.emit.addressing import Indices
 from kgen.engines.contraction.facts import Layout
-from kgen.engines.contraction.operands import Reader, reader
+from kgen.engines.contraction.operands import MatrixReader, reader
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.engines.pipeline.tma import Slot
 from kgen.normal.contraction import Operand
@@ -45,7 +45,7 @@ class _Code(KernelCode):
     line_count: str
     address: str
     plane_stride: str | None
-    reader: Reader
+    reader: MatrixReader
 
 
 def pack(
