@@ -6,6 +6,13 @@ from dataclasses import replace
 from kgen.plan import TensorMap
 
 
+def in_part(choice, **changes):
+    """Of the part that should take longest."""
+    parts = (replace(x, **changes) if x.instance == choice.instance else x for x in choice.parts)
+    choice = replace(choice, parts=tuple(parts))
+    return choice.parts[0].alone if len(choice.parts) == 1 else choice
+
+
 def in_source(pattern, replacement, which=None):
     """Replace every match in the kernels' text, or only the `which`-th."""
 
@@ -15,7 +22,7 @@ def in_source(pattern, replacement, which=None):
         assert matches, f"{pattern} is no longer in the source"
         for match in reversed(matches if which is None else [matches[which]]):
             body = body[: match.start()] + match.expand(replacement) + body[match.end() :]
-        return replace(choice, instance=replace(choice.instance, body=body))
+        return in_part(choice, instance=replace(choice.instance, body=body))
 
     return plant
 
@@ -30,7 +37,7 @@ def wrapped(call, definition):
 
     def plant(choice):
         instance = in_source(rf"\b{call}\b(?=[(<])", "planted")(choice).instance
-        return replace(choice, instance=replace(instance, body=f"{definition}\n{instance.body}"))
+        return in_part(choice, instance=replace(instance, body=f"{definition}\n{instance.body}"))
 
     return plant
 
@@ -39,7 +46,7 @@ def in_plan(change):
     def plant(choice):
         plan = change(choice.plan)
         assert plan != choice.plan, "the plan no longer has what was to be changed"
-        return replace(choice, plan=plan)
+        return in_part(choice, plan=plan)
 
     return plant
 

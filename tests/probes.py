@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from kgen.check.data import encode
-from kgen.plan import Choice, Field, Im2col, Instance, Launch, Plan, Pointer, TensorMap
+from kgen.plan import Field, Im2col, Instance, Launch, Part, Plan, Pointer, TensorMap
 from kgen.runtime.device import Arguments, Buffer
 from kgen.runtime.gpu import Gpu
 from kgen.symbolic import ZERO, lift
@@ -74,7 +74,8 @@ class Probe:
             body=self.body,
         )
         launch = Launch("probe", fields, lift(self.cluster), self.threads, _SHARED_BYTES, self.cluster)
-        return Choice(Instance("probe", "probe", HOPPER, text, self.instructions), Plan((launch,), ZERO, (), ()), "", 0)
+        instance = Instance("probe", "probe", HOPPER, text, self.instructions)
+        return Part(None, instance, Plan((launch,), ZERO, (), ()), "", 0).alone
 
     def run(self, device):
         """The output, which starts as zeros."""

@@ -9,7 +9,7 @@ from kgen.check.edges import edge_sizes
 from kgen.check.memory import Memory
 from kgen.check.validate import validate
 from kgen.engines.pins import pinned
-from kgen.engines.select import choose
+from kgen.partition.search import Search, choose
 from kgen.sources import load_text
 from kgen.tables.targets import target_named
 from kgen.toolchain.binary import compile_instance
@@ -25,6 +25,12 @@ def choices(text, target="sm_90a"):
         for problem in load_text(text).problems
         for pins in pinned(problem.program.kernel, chip)
     ]
+
+
+def region_of(problem):
+    """Of a kernel that is one region."""
+    (region,) = Search(problem.program, problem.sizes, target_named("sm_90a")).cover({}).regions
+    return region
 
 
 def check(device, text, target="sm_90a", edges=True):

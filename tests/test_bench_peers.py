@@ -82,8 +82,9 @@ CASES = [
     *(
         ("", f"x: f32[n]; out y: f32[n] = {name}({', '.join(['abs(x)', '0.3', '0.7'][: row.arity])}); size n=50")
         for name, row in FUNCTIONS.items()
-        if not row.is_operator and name != "where"
+        if name.isidentifier() and name != "where" and row.kind != "whole"
     ),
+    ("", "x: s32[n]; out y: s32[n] = x // 7 % -3 + bit_or(bit_and(x, 5), shift_left(shift_right(x, 2), 3)); size n=50"),
 ]
 
 AB = "a: f16[m, k]; b: f16[k, n]"

@@ -7,8 +7,8 @@ from importing import load, summary
 from support import ROOT
 
 import kgen
-from kgen.engines.select import choose
 from kgen.importers.writing import write_specs
+from kgen.partition.search import choose
 from kgen.sources import import_file, load_paths
 from kgen.tables.targets import target_named
 

@@ -1,7 +1,7 @@
 """The engines' terms and the fitted weights are held to each other, since nothing else would show a renamed one."""
 
 import pytest
-from support import ROOT
+from support import ROOT, region_of
 
 from kgen.engines import cost
 from kgen.engines.pins import pinned
@@ -31,7 +31,7 @@ def test_every_weight_belongs_to_a_term_that_an_engine_counts():
     counted = set()
     for problem in load_text((ROOT / "tools/portable.kgen").read_text() + SPLITS).problems:
         for pins in pinned(problem.program.kernel, DEFAULT_TARGET):
-            for _, candidate in survey(problem.program, problem.sizes, DEFAULT_TARGET, pins).candidates:
+            for _, candidate in survey(region_of(problem), problem.sizes, DEFAULT_TARGET, pins).candidates:
                 counted |= {(candidate.model, term) for term in candidate.terms}
     weighed = {(model, term) for table in (WEIGHTS, cost.UNFITTED) for model in table for term in table[model]}
     assert {term for _, term in weighed - counted} == {"sharpness"}, weighed - counted

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import compute
+from support import compute, region_of
 
 from kgen.check.validate import validate
-from kgen.engines.select import choose, survey
+from kgen.engines.select import survey
+from kgen.partition.search import choose
 from kgen.sources import load_paths
 from kgen.tables.targets import DEFAULT_TARGET
 
@@ -26,10 +27,10 @@ def target_of(device):
 
 def every_engine(device, problem):
     """The best instance of each engine that takes the problem, though it may be too small for some to offer."""
-    request = (problem.program, problem.sizes, target_of(device))
+    request = (region_of(problem), problem.sizes, target_of(device))
     offered = survey(*request, {})
     surveys = (survey(*request, {"engine": name}) for name in dict([*offered.candidates, *offered.rejections]))
-    found = [each.best() for each in surveys if each.candidates]
+    found = [each.best().alone for each in surveys if each.candidates]
     assert len(found) > 1
     return found
 

@@ -16,7 +16,7 @@ from kgen.tables.functions import FUNCTIONS
 
 _GROUP = 16  # rows that share a kernel
 _TYPED_ROWS = {
-    dtype: [row for row in FUNCTIONS.values() if dtype != "s32" or row.kind != "float"]
+    dtype: [row for row in FUNCTIONS.values() if row.kind != ("float" if dtype == "s32" else "whole")]
     for dtype in ("f32", "f64", "s32")
 }
 
@@ -24,7 +24,7 @@ _TYPED_ROWS = {
 def arguments(dtype):
     """Each of many values as the first argument, beside each of a few as the others."""
     if dtype == "s32":
-        first, others = [-(2**31), -46341, -7, -1, 0, 1, 3, 46341, 2**31 - 1], [-1000, -1, 0, 3, 2**20]
+        first, others = [-(2**31), -46341, -7, -1, 0, 1, 3, 46341, 2**31 - 1], [-1000, -1, 0, 3, 31, 32, 2**20]
     else:
         magnitudes = [0, 0.5, 1, 2.5, 12, 88, 96, 1e4, 2**23 + 1, 1e30, 1e-30, np.inf, *np.geomspace(1e-4, 40, 150)]
         first, others = [np.nan, *magnitudes, *(-x for x in magnitudes)], [-2, 0.125, 0.5, 1, 3, np.nan]
@@ -33,7 +33,7 @@ def arguments(dtype):
 
 def call(row):
     names = [*"xyz", *"yz" * row.arity][: row.arity]
-    return f" {row.name} ".join(names) if row.is_operator else f"{row.name}({', '.join(names)})"
+    return f" {row.name} ".join(names) if not row.name.isidentifier() else f"{row.name}({', '.join(names)})"
 
 
 @functools.cache

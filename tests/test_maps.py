@@ -5,8 +5,8 @@ from support import check, choices
 
 from kgen.check.edges import edge_sizes
 from kgen.check.validate import validate
-from kgen.engines.select import choose
 from kgen.errors import Unsupported
+from kgen.partition.search import choose
 from kgen.runtime.gpu import Gpu
 from kgen.sources import load_text
 from kgen.tables.targets import DEFAULT_TARGET

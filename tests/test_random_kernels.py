@@ -7,7 +7,9 @@ from random_kernels import KINDS
 
 from kgen.check.edges import edge_sizes, reduced_sizes
 from kgen.check.validate import validate
-from kgen.engines.select import survey
+from kgen.partition.memory import joined
+from kgen.partition.search import Search
+from kgen.plan import plan_values
 from kgen.sources import load_text
 from kgen.tables.targets import TARGETS
 from kgen.toolchain.binary import compile_instance
@@ -24,7 +26,14 @@ def draw_choice(draw, problem, target, offsets):
     """Any engine that takes the problem, even one that would not offer itself, and any of its schedules."""
     program = problem.program
     addresses = {name: offsets.get(name, 0) * tensor.dtype.bytes for name, tensor in program.tensors.items()}
-    found = survey(program, problem.sizes, target, {}, addresses)
+    search = Search(program, problem.sizes, target, addresses)
+    cover = search.cover({})
+    parts = [draw_part(draw, problem, search, region) for region in cover.regions]
+    return joined(parts, cover.temporaries, parts[0].schedule, plan_values(problem.sizes, target.sm_count, {}))
+
+
+def draw_part(draw, problem, search, region):
+    program, found = problem.program, search.survey(region, {})
     assert found.candidates, "every valid problem has an instance"
     if not all(problem.sizes[dim] for tensor in program.tensors.values() for dim in tensor.dims):
         return found.best()
@@ -32,7 +41,7 @@ def draw_choice(draw, problem, target, offsets):
     pins = {"engine": engine}
     knobs = draw.choice([{"split": 3}, {"cluster": 2}, {"stages": 2}, {"pingpong": "yes"}, {}, {}])
     for wanted in (pins | knobs, pins):
-        if (pinned := survey(program, problem.sizes, target, wanted, addresses)).candidates:
+        if (pinned := search.survey(region, wanted)).candidates:
             return pinned.lower(*draw.choice(pinned.candidates))
     return found.lower(*draw.choice(found.candidates))
 

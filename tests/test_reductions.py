@@ -5,7 +5,7 @@ from support import check, choices
 
 from kgen.errors import Unsupported
 from kgen.normal.loops import dims_of
-from kgen.normal.passes import passes_of
+from kgen.normal.sweeps import sweep_of
 
 STATISTICS = """kernel statistics {{
   x: {dtype}[{layout}]; alpha: f32 = 0.5; beta: f32 = 2
@@ -141,7 +141,7 @@ def test_a_norm_with_three_outputs_is_one_kernel_that_reads_its_row_once():
 
 def test_rows_that_share_a_large_mask_adjoin():
     ((problem, _),) = choices(SOFTMAX.format(layout="m, n", size="m=2048, n=2048", schedule=""))
-    (nest,) = passes_of(problem.program, problem.sizes).nests
+    nest = sweep_of(problem.program, problem.sizes).nest
     assert dims_of(nest.kept) == ("m", "b")
 
 

@@ -15,7 +15,7 @@ from support import ROOT
 
 from kgen.cli import application
 from kgen.engines.pins import pinned
-from kgen.engines.select import choose
+from kgen.partition.search import choose
 from kgen.sources import load_paths
 from kgen.tables.targets import target_named
 

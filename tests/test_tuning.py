@@ -4,12 +4,15 @@ import dataclasses
 import json
 
 import pytest
+from planting import in_part
+from support import region_of
 from typer.testing import CliRunner
 
 from kgen.cli import application
-from kgen.engines.select import choose, signature, survey
+from kgen.engines.select import signature, survey
 from kgen.engines.tuning import Entry, StaleTuningWarning, format_table, nearest_table, read_table
 from kgen.errors import Error, Location
+from kgen.partition.search import choose
 from kgen.runtime.emulator import Emulator
 from kgen.sources import load_paths
 from kgen.tables.targets import target_named
@@ -44,7 +47,7 @@ def settings(tmp_path):
 def write_table(settings, problem, schedule):
     entry = Entry("a card", 1.5, schedule, Location(""))
     settings.table.parent.mkdir(exist_ok=True)
-    settings.table.write_text(format_table({signature(problem.program, problem.sizes): entry}))
+    settings.table.write_text(format_table({signature(region_of(problem), problem.sizes): entry}))
 
 
 def test_a_table_decides_for_equal_problems_unless_it_is_ignored(problems, settings):
@@ -90,7 +93,7 @@ def test_a_damaged_table_is_refused_with_its_line(problems, settings, old, new, 
 
 
 def test_the_shortlist_starts_with_the_default_and_spans_engines(problems):
-    found = survey(problems[0].program, problems[0].sizes, H100, {})
+    found = survey(region_of(problems[0]), problems[0].sizes, H100, {})
     picks = shortlist(found.candidates, 8)
     assert picks[0] == found.candidates[0]
     assert len({engine for engine, _ in picks}) > 1
@@ -100,7 +103,9 @@ def test_a_fast_but_wrong_schedule_cannot_win(problems, settings, monkeypatch):
     subject = search.pending(problems, settings, again=False)[0]
     slow, right = compiled_shortlist(H100, 2, subject)
     body = right.instance.body.replace("await_previous_kernel();", "return;")
-    wrong = dataclasses.replace(right, instance=dataclasses.replace(right.instance, body=body), schedule="idle")
+    wrong = dataclasses.replace(
+        in_part(right, instance=dataclasses.replace(right.instance, body=body)), schedule="idle"
+    )
     times = {slow: 9.0, right: 5.0, wrong: 1.0}
     monkeypatch.setattr(trial, "_time", lambda gpu, program, subject, choices, replays: [times[x] for x in choices])
     verdict = trial.try_out(Emulator(), subject, [slow, wrong, right])
@@ -122,7 +127,7 @@ def test_explain_says_what_was_chosen_and_what_was_not(problems, settings, tmp_p
     write_table(settings, problems[0], UNUSUAL)
     result = CliRunner().invoke(application(), ["explain", str(tmp_path), "--only", "renamed", "--target", "sm_90a"])
     assert result.exit_code == 0
-    for expected in (UNUSUAL, "sm_90a.tsv:3", " registers", "bytes of shared memory", "engine=direct", "wgmma: "):
+    for expected in (UNUSUAL, "sm_90a.tsv:3", " registers", "of shared memory", "engine=direct", "wgmma: "):
         assert expected in result.output
 
 
@@ -136,7 +141,7 @@ def test_explain_gives_the_reason_for_a_refusal(tmp_path):
 def test_explain_shows_a_loser_whose_text_starts_the_winners(tmp_path):
     (tmp_path / "a.kgen").write_text(SPEC.replace("k=72", "k=65536"))
     problem = load_paths([tmp_path]).problems[0]
-    found = survey(problem.program, problem.sizes, H100, {})
+    found = survey(region_of(problem), problem.sizes, H100, {})
     texts = [found.schedule(*pair) for pair in found.candidates]
     winner, loser = next((a, b) for a in texts for b in texts if a != b and a.startswith(b))
     write_table(search.Search(H100, "a card", nearest_table(tmp_path, H100), 3, 60, 1, 60), problem, winner)

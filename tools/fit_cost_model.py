@@ -20,9 +20,10 @@ from scipy.optimize import least_squares
 from kgen.engines import weights
 from kgen.engines.cost import DEFAULT_SHARPNESS
 from kgen.engines.schedule import Candidate
-from kgen.engines.select import survey
+from kgen.engines.select import signature
 from kgen.engines.tuning import Entry
 from kgen.errors import Location
+from kgen.partition.search import Search
 from kgen.sources import load_paths
 from kgen.tables.targets import target_named
 
@@ -44,10 +45,15 @@ def read_samples(paths: list[Path], files: list[Path]) -> list[Sample]:
     samples = []
     for content in (json.loads(file.read_text()) for file in files):
         for record in content["tuned"]:
-            problem, index = problems[record["name"]], samples[-1].problem + 1 if samples else 0
-            for timing in record["timings"]:
+            problem, index = (
+                problems[record["name"].partition(", region ")[0]],
+                samples[-1].problem + 1 if samples else 0,
+            )
+            search = Search(problem.program, problem.sizes, target_named(content["target"]))
+            regions = {signature(region, problem.sizes): region for region in search.cover({}).regions}
+            for timing in record["timings"] if record["signature"] in regions else ():
                 knobs = Entry("", 0, timing["schedule"], Location(record["name"])).knobs
-                found = survey(problem.program, problem.sizes, target_named(content["target"]), knobs).candidates
+                found = search.survey(regions[record["signature"]], knobs).candidates
                 samples += [Sample(index, x, timing["time_us"]) for _, x in found[:1] if x.model]
     return samples
 
@@ -109,7 +115,9 @@ def main() -> None:
     fitted: dict[str, dict[str, float]] = {}
     for (engine, name), weight in zip(model.keys, np.exp(logs), strict=True):
         fitted.setdefault(engine, {})[name] = float(f"{weight:.3g}")
-    table = pprint.pformat(weights.WEIGHTS | fitted)
+    table = pprint.pformat(
+        weights.WEIGHTS | {name: weights.WEIGHTS.get(name, {}) | own for name, own in fitted.items()}
+    )
     Path(weights.__file__).write_text(f'"""{weights.__doc__}"""\n\nWEIGHTS: dict[str, dict[str, float]] = {table}\n')
     subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", weights.__file__], check=True)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from kgen.check.validate import validate
 from kgen.emit.templates import environment
 from kgen.engines.pins import pinned
-from kgen.engines.select import choose
 from kgen.model.problem import Problem
+from kgen.partition.search import choose
 from kgen.plan import Choice
 from kgen.runtime.gpu import Gpu
 from kgen.sources import load_paths

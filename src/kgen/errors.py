@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 _SHOWN_COLUMNS = 160
 _SHOWN_ERRORS = 20
+_LONG_NAME = 6  # without its last letter, a longer one is no other word
 _REMEDIES: dict[int | None, str] = {
     errno.ENOENT: "check the path; a relative one starts from the working directory",
     errno.EISDIR: "name a file, not a folder",
@@ -103,7 +104,26 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A hint for a word that is not one of `known`."""
     spellings = {name.lower(): name for name in sorted(known)}
     if variants := [name for lower, name in spellings.items() if lower.startswith(f"{word.lower()}_")]:
-        return f"did you mean {' or '.join(variants[:3])}?"  # by its letters alone, gelu is nearest to elu
+        return f"did you mean {' or '.join(variants[:3])}?"
     if close := difflib.get_close_matches(word.lower(), spellings, n=1):
         return f"did you mean {spellings[close[0]]}?"
     return f"known: {', '.join(spellings.values())}" if spellings else "none is declared"
+
+
+def suggest_spelling(word: str, known: Iterable[str]) -> str:
+    """For a function or a type. One that kgen lacks is often a letter away from another, which gives other numbers.
+
+    So this offers only what a slip of the fingers explains: two letters swapped, or one lost or doubled.
+    """
+    names, typed = sorted(known), word.lower()
+
+    def slips(name: str) -> Iterator[str]:
+        yield from (name, name.replace("_", ""))
+        yield from [name[:-1]] * (len(name) > _LONG_NAME and name[-1].isalpha() and name[-2].isalpha())
+        for i in range(len(name) - 1):
+            yield name[:i] + name[i + 1] + name[i] + name[i + 2 :]
+            if i and name[i].isalpha():
+                yield from (name[:i] + name[i + 1 :], name[:i] + name[i] + name[i:])
+
+    likely = [name for name in names if name.startswith(f"{typed}_") or typed in slips(name)]
+    return f"did you mean {' or '.join(likely[:3])}?" if likely else f"known: {', '.join(names)}"

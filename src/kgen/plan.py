@@ -1,10 +1,12 @@
-"""What lowering produces: an instance (source text) and a plan (how to launch it, for any sizes that it accepts)."""
+"""What lowering produces: an instance for each region, and a plan that launches them for any sizes that it accepts."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.symbolic import Int, Values, var
+from kgen.model.program import Program
+from kgen.symbolic import ONE, ZERO, Int, Values, var
 from kgen.tables.dtypes import DType
 from kgen.tables.matrix import Instruction
 from kgen.tables.targets import Target
@@ -98,6 +100,35 @@ class Plan:
     def accepts(self, values: Values) -> bool:
         return all(condition(values) for condition in self.conditions)
 
+    def placed(self, places: Mapping[str, Int], defined: Mapping[str, Int] | None = None) -> "Plan":
+        """With some buffers at these offsets in the workspace, and some variables spelled out."""
+        known = {misalignment(name).name: ZERO for name in places} | dict(defined or {})
+
+        def moved(pointer: Pointer) -> Pointer:
+            offset = pointer.offset_bytes.substitute(known)
+            if pointer.buffer not in places:
+                return Pointer(pointer.buffer, offset)
+            return Pointer(WORKSPACE, places[pointer.buffer].substitute(known) + offset)
+
+        def field(old: Field) -> Field:
+            match old.value:
+                case Int():
+                    return replace(old, value=old.value.substitute(known))
+                case Pointer():
+                    return replace(old, value=moved(old.value))
+                case TensorMap():
+                    return replace(old, value=replace(old.value, base=moved(old.value.base)))
+            return old
+
+        if not known:
+            return self
+        launches = (
+            replace(x, fields=tuple(map(field, x.fields)), blocks=x.blocks.substitute(known)) for x in self.launches
+        )
+        conditions = dict.fromkeys(condition.substitute(known) for condition in self.conditions)
+        workspace_bytes = self.workspace_bytes.substitute(known)
+        return Plan(tuple(launches), workspace_bytes, tuple(x for x in conditions if x != ONE), self.tilings)
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -116,13 +147,81 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The way that was chosen to compute a problem."""
+class Region:
+    """The part of a kernel that one instance computes. To its program, temporaries are tensors like any other."""
 
+    shape: str
+    program: Program
+
+
+@dataclass(frozen=True)
+class Part:
+    """The way that was chosen to compute a region."""
+
+    region: Region
     instance: Instance
     plan: Plan
     schedule: str  # as a `schedule` line would say it
     estimate_us: float
+
+    @property
+    def alone(self) -> "Choice":
+        """For the region's program, as if it were a whole kernel."""
+        return Choice((self,), self.schedule, (), self.plan.workspace_bytes)
+
+
+def scratch_name(part: int) -> str:
+    """Of what a part's own plan calls the workspace."""
+    return f"<scratch {part}>"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The way that was chosen to compute a problem: parts that run in turn."""
+
+    parts: tuple[Part, ...]
+    schedule: str
+    places: tuple[tuple[str, Int], ...]  # where each temporary, and each part's scratch, starts in the workspace
+    workspace_bytes: Int
+
+    @property
+    def instance(self) -> Instance:
+        """That of the part that should take longest."""
+        return max(self.parts, key=lambda part: part.estimate_us).instance
+
+    @property
+    def instances(self) -> tuple[Instance, ...]:
+        return tuple(dict.fromkeys(part.instance for part in self.parts))
+
+    @property
+    def estimate_us(self) -> float:
+        return sum(part.estimate_us for part in self.parts)
+
+    @cached_property
+    def plans(self) -> tuple[Plan, ...]:
+        """Each part's, in terms of the kernel's tensors and the one workspace."""
+        places = dict(self.places)
+        if len(self.parts) == 1:
+            return (self.parts[0].plan,)
+        return tuple(
+            part.plan.placed({**places, WORKSPACE: places.get(scratch_name(at), ZERO)})
+            for at, part in enumerate(self.parts)
+        )
+
+    @property
+    def launches(self) -> list[tuple[Instance, Launch]]:
+        return [(part.instance, x) for part, plan in zip(self.parts, self.plans, strict=True) for x in plan.launches]
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Of all parts together. A dimension's tiling is that of the slowest part that cuts it up."""
+        tilings: list[Tiling] = []
+        for part in sorted(self.parts, key=lambda part: -part.estimate_us):
+            taken = {dim for tiling in tilings for dim in tiling.dims}
+            tilings += [tiling for tiling in part.plan.tilings if not taken & set(tiling.dims)]
+        conditions = dict.fromkeys(condition for plan in self.plans for condition in plan.conditions)
+        launches = tuple(launch for _, launch in self.launches)
+        return Plan(launches, self.workspace_bytes, tuple(conditions), tuple(tilings))
 
 
 def plan_values(sizes: Values, sm_count: int, addresses: Values) -> dict[str, int]:

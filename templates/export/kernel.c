@@ -21,7 +21,9 @@ static bool describe(kgen_call* call, kgen_layout* layouts) {
 {% set id = loop.index0 %}
 
 /* {{ plan.instance }}: {{ plan.schedule }} on {{ plan.target.name }} */
-extern const unsigned char kgen_{{ library }}_{{ plan.image }}[];
+{% for image in plan.images %}
+extern const unsigned char kgen_{{ library }}_{{ image }}[];
+{% endfor %}
 
 static bool fits_{{ id }}(const kgen_call* call) {
   return {{ conjunction(plan.fits) }};
@@ -40,7 +42,7 @@ static kgen_status run_{{ id }}(const kgen_call* call) {
 {% for launch in plan.launches %}
   if ((blocks = {{ launch.blocks }}) > 0) {
     static kgen_function function = {
-        .image = kgen_{{ library }}_{{ plan.image }}, .name = "{{ launch.entry }}",
+        .image = kgen_{{ library }}_{{ launch.image }}, .name = "{{ launch.entry }}",
         .threads = {{ launch.threads }}, .shared_bytes = {{ launch.shared_bytes }}, .overlaps = {{ plan.target.has("dependent_launch") | lower }}};
     struct {
 {% for field in launch.fields %}

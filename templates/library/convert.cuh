@@ -34,6 +34,14 @@ INLINE u32 code_{{ dtype }}(f32 x) {
 INLINE u32 pack_{{ dtype }}(f32 low, f32 high) { return code_{{ dtype }}(low) | code_{{ dtype }}(high) << {{ dtype.bits }}; }
 
 {% endfor %}
+// Towards zero, with the last bit set if anything was lost. Rounding that to a narrower float is rounding just once.
+template <class T> INLINE f32 to_odd_f32(T x) {
+  f32 near = f32(x);
+  if constexpr (T(0.5) == 0) near = near < f32(1ull << 8 * sizeof(T) - 1) ? near : bit_cast<f32>(bit_cast<u32>(near) - 1);
+  const T back = T(near);
+  return back == x || x != x ? near : bit_cast<f32>(bit_cast<u32>(near) - (x > 0 ? back > x : back < x) | 1);
+}
+
 {% for dtype in narrow_floats %}
 INLINE {{ dtype }} to_{{ dtype }}(f32 x) { return {{ dtype }}(pack_{{ dtype }}(x, 0.0f)); }
 template <int N> INLINE Vec<{{ dtype }}, N> to_{{ dtype }}(Vec<f32, N> x) {

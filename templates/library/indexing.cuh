@@ -15,6 +15,17 @@ template <int N, class T> INLINE Vec<T, N> repeat(Vec<T, 1> x) {
   return y;
 }
 
+template <int N, class T, class Step> INLINE Vec<T, N> count_up(T first, Step step) {
+  Vec<T, N> y;
+  UNROLL for (int i = 0; i < N; ++i) y.set(i, T(first + i * step));
+  return y;
+}
+
+template <class Position, class Limit> INLINE bool is_inside(Position at, Limit limit) {
+  if constexpr (sizeof(Position) == 4 && sizeof(Limit) == 4) return u32(at) < u32(limit);
+  else return u64(s64(at)) < u64(limit);
+}
+
 template <int N, class T, class Stride> INLINE Vec<T, N> gather(const T* first, Stride stride) {
   Vec<T, N> y = {};
   UNROLL for (int i = 0; i < N; ++i) y.set(i, load<1>(first + i * stride)[0]);

@@ -9,10 +9,10 @@ from typing import Any
 from kgen.api.arrays import Allocator, Kind, Run
 from kgen.api.sizes import plain, sizes_of
 from kgen.engines.pins import pinned
-from kgen.engines.select import choose
 from kgen.errors import Error, Unsupported, suggest
-from kgen.model.problem import GEOMETRY
+from kgen.model.problem import keywords_of
 from kgen.model.program import Program
+from kgen.partition.search import choose
 from kgen.plan import WORKSPACE, Choice, plan_values
 from kgen.runtime.device import Arguments, Buffer, Scalars
 from kgen.tables.targets import Target
@@ -91,8 +91,7 @@ def _no_workspace() -> tuple[None, int]:
 
 
 def check_keywords(program: Program, names: Mapping[str, Any]) -> None:
-    scalars = (scalar.name for scalar in program.scalars)
-    known = [*program.tensors, *scalars, *program.free, *program.derived, *(GEOMETRY if program.windows else ())]
+    known = [*program.tensors, *keywords_of(program)]
     for name in names:
         if name not in known:
             raise Error(f"{program.name} has no operand or size called {name}", hint=suggest(name, known))

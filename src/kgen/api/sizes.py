@@ -10,8 +10,8 @@ from typing import Any
 from kgen.api.arrays import View
 from kgen.errors import Error
 from kgen.lang.checker import constant
-from kgen.model.problem import GEOMETRY, bind, geometry_values, scalar_value
-from kgen.model.program import Program, Tensor
+from kgen.model.problem import bind, geometry_values, scalar_value
+from kgen.model.program import GEOMETRY, Program, Tensor
 from kgen.model.syntax import Axis
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
@@ -98,6 +98,7 @@ def dimensions(
     """
     ties = {dim: extent.name for dim, extent in program.derived.items() if extent.op == "var"}
     known = {ties.get(name, name): value for name, value in keywords.items() if name not in GEOMETRY}
+    known |= _fixed(program)
     axes = [
         (name, tuple(ties.get(dim, dim) for dim in axis.dims), extent)
         for name, shape in shapes.items()
@@ -119,7 +120,11 @@ def dimensions(
             if not (fallback := next((dim for dim in missing if dim in defaults), None)):
                 raise Error(f"the arrays leave {', '.join(missing)} open", hint=f"pass {missing[0]}=...")
             known[fallback] = defaults[fallback]
-    return {dim: known[dim] for dim in wanted}, [x for x in divisions if set(x.dims) <= set(wanted)]
+    return {dim: known[dim] for dim in wanted}, [x for x in divisions if set(x.dims) <= {*wanted, *_fixed(program)}]
+
+
+def _fixed(program: Program) -> dict[str, int]:
+    return {dim: extent.value for dim, extent in program.derived.items() if extent.is_const}
 
 
 def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str, Any]) -> Values:
@@ -129,7 +134,7 @@ def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str,
     layouts = {name: in_elements(program.tensors[name], view) for name, view in views.items()}
     free, divisions = dimensions(program, {name: shape for name, (shape, _) in layouts.items()}, keywords)
     for division in divisions:
-        _check_remainder(division, free)
+        _check_remainder(division, free | _fixed(program))
     free |= _named_strides(program, layouts, free, keywords)
     sizes = _bound(program, {**free, **keywords})
     for name, (shape, strides) in layouts.items():
@@ -193,7 +198,7 @@ def _named_strides(
 
 def extents(program: Program, dims: Values, keywords: Mapping[str, Any]) -> dict[str, int]:
     """The free dimensions, and those that follow from them."""
-    sizes = {**dims, **geometry_values(len(program.windows), {**defaults_of(program), **keywords})}
+    sizes = {**dims, **geometry_values(program.spatial_rank, {**defaults_of(program), **keywords})}
     for name, extent in program.derived.items():
         sizes[name] = extent(sizes)
     return sizes

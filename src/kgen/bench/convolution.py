@@ -8,7 +8,6 @@ import torch
 from kgen.bench.eager import Dims, Eager, Named
 from kgen.bench.products import affine, factors
 from kgen.model.graph import Node, Product
-from kgen.model.program import geometry
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def _convolve(eager: Eager, node: Product, bias: Named | None) -> Named:
     def unread(shape: list[int]) -> Any:
         return _viewed(a.tensor.new_empty(shape).view(-1), shape, last)
 
-    axes = [geometry(index) for index in range(len(node.windows))]
+    axes = [window.geometry for window in node.windows]
     stride, dilation, before, after = (
         [neutral] * (len(axes) == 1) + [getattr(axis, name)(eager.sizes) for axis in axes]
         for name, neutral in (("stride", 1), ("dilation", 1), ("pad_before", 0), ("pad_after", 0))

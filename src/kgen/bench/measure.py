@@ -21,7 +21,7 @@ from kgen.errors import Failure
 from kgen.model.program import Program, Tensor
 from kgen.runtime.device import Scalars
 from kgen.runtime.gpu import Gpu
-from kgen.symbolic import Values
+from kgen.symbolic import Values, ceil_div
 
 _HEAT_REPLAYS = 2
 
@@ -109,7 +109,7 @@ def _entries(
             record |= {"difference": difference, "agrees": difference <= agreement.tolerance(program)}
         yield record, [_holding(peer, tensors) for tensors in operands]
     if not program.products:
-        floats = -(-work_of(program, check.sizes, gpu.target).bytes // 8)
+        floats = ceil_div(work_of(program, check.sizes, gpu.target).bytes, 8)
         sources = [torch.randn(floats, device="cuda") for _ in sets]
         copies: list[Call] = [functools.partial(torch.neg, x, out=torch.empty_like(x)) for x in sources]
         yield {"name": "copy", "role": "copy", "calls": "neg"}, copies

@@ -12,16 +12,18 @@ from kgen.build.fingerprints import generator_digest
 from kgen.build.runs import Chosen, Run, Source
 from kgen.build.tasks import Tracker, program_of, raise_if_fatal
 from kgen.build.workers import Pool, Task, attempt
+from kgen.check.advice import advice
 from kgen.check.floor import work_of
 from kgen.emit.source import EMULATOR, source
 from kgen.engines.pins import pinned
 from kgen.engines.schedule import Knobs
-from kgen.engines.select import choose
 from kgen.engines.tuning import table_paths
 from kgen.errors import Error, Failure
 from kgen.model import syntax
 from kgen.model.problem import Problem
 from kgen.model.program import Program
+from kgen.partition.search import choose
+from kgen.plan import Part, plan_values
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
 from kgen.toolchain import cache
@@ -94,17 +96,27 @@ def _answer(batch: _Batch) -> _Answers:
     meaning = repr(replace(batch.kernel, name="", defaults=()))
     sources: dict[str, Source] = {}
 
-    def answer(sizes: Mapping[str, int], pins: Knobs) -> Chosen:
-        choice = choose(program, sizes, batch.target, pins, tuned=batch.tuned)
-        instance = choice.instance
-        if instance.name not in sources:
+    def source_of(part: Part) -> Source:
+        if (instance := part.instance).name not in sources:
             text = source(instance)
             both = cache.digest([text, source(instance, EMULATOR)])
-            sources[instance.name] = Source(instance.name, instance.engine, text, both)
-        own = sources[instance.name]
-        key = cache.digest([meaning, repr(sorted(sizes.items())), own.digest, repr(choice.plan)])
-        work = work_of(program, sizes, batch.target)
-        return Chosen(own, choice.schedule, work, key, zlib.compress(pickle.dumps(choice), 1))
+            sources[instance.name] = Source(instance.name, instance.engine, text, both, part.schedule)
+        return sources[instance.name]
+
+    def answer(sizes: Mapping[str, int], pins: Knobs) -> Chosen:
+        choice = choose(program, sizes, batch.target, pins, tuned=batch.tuned)
+        own = tuple(dict.fromkeys(map(source_of, sorted(choice.parts, key=lambda part: -part.estimate_us))))
+        values = plan_values(sizes, batch.target.sm_count, {})
+        return Chosen(
+            own,
+            choice.schedule,
+            work_of(program, sizes, batch.target),
+            launches=sum(launch.blocks(values) > 0 for launch in choice.plan.launches),
+            workspace_bytes=choice.workspace_bytes(values),
+            advice=() if pins else tuple(advice(program, sizes, choice)),
+            key=cache.digest([meaning, repr(sorted(sizes.items())), *(x.digest for x in own), repr(choice.plan)]),
+            packed=zlib.compress(pickle.dumps(choice), 1),
+        )
 
     gc.disable()  # a survey makes thousands of small objects, and few cycles
     with warnings.catch_warnings(record=True) as caught:

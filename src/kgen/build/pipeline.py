@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import warnings
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from kgen.build.shards import in_shard
 from kgen.build.tasks import Measure, Tracker, time_check
 from kgen.build.workers import LocalPool, Pool
 from kgen.errors import Error, Unsupported
-from kgen.model.graph import Reduce
+from kgen.model.graph import Collective
 from kgen.model.problem import Problem
 from kgen.model.program import Program
 from kgen.sources import Library
@@ -30,6 +31,7 @@ def build(library: Library, settings: Settings, track: Tracker, measure: Measure
         every_run = choose_all(library.problems, target, settings.tuned, pool, track)
         runs = in_shard(every_run, shard) if shard else every_run
         groups = by_instance(runs)
+        _advise(runs)
         write_sources(settings.out, target, groups, remove_stale=settings.whole and not shard)
         if settings.scheduler:
             from kgen.build.cluster import ClusterPool
@@ -61,12 +63,21 @@ def build(library: Library, settings: Settings, track: Tracker, measure: Measure
             ),
         ],
         "instances": [
-            vars(_instance_result(source, group[0][1], execution.outcomes, settings))
-            | {"text": paragraphs.add(source.text)}
-            for source, group in groups.items()
+            vars(_instance_result(source, execution.outcomes, settings)) | {"text": paragraphs.add(source.text)}
+            for source in groups
         ],
         "paragraphs": paragraphs.texts,
     }
+
+
+def _advise(runs: list[Run]) -> None:
+    """Once for each kernel, however many sizes it has."""
+    advised: set[Program] = set()
+    for run in runs:
+        if isinstance(run.chosen, Chosen) and run.chosen.advice and run.problem.program not in advised:
+            advised.add(run.problem.program)
+            for text in run.chosen.advice:
+                warnings.warn(f"{run.problem.at}: {run.problem.name}: {text}", stacklevel=1)
 
 
 def _specs_digest(library: Library, runs: list[Run]) -> str:
@@ -90,17 +101,26 @@ def _problem_result(problem: Problem, runs: list[Run], outcomes: Outcomes, setti
 
 def _kind(program: Program) -> str:
     if program.products:
-        return "convolution" if program.windows else "matmul"
-    return "reduction" if any(isinstance(node, Reduce) for node in program.nodes) else "map"
+        return "convolution" if any(node.windows for node in program.products) else "matmul"
+    return "reduction" if any(isinstance(node, Collective) for node in program.nodes) else "map"
 
 
 def _run_result(run: Run, outcomes: Outcomes, settings: Settings) -> RunResult:
     if not isinstance(run.chosen, Chosen):
         return _with_error(RunResult("unsupported"), run.chosen, run.problem, settings)
     chosen = run.chosen
-    result = RunResult("compiled", chosen.source.name, chosen.schedule, floor_us=round(chosen.work.floor_us, 3))
-    if isinstance(binary := outcomes.binary(chosen.source), Error):
-        return _with_error(result, binary, run.problem, settings)
+    result = RunResult(
+        "compiled",
+        chosen.source.name,
+        chosen.schedule,
+        floor_us=round(chosen.work.floor_us, 3),
+        launches=chosen.launches,
+        workspace_bytes=chosen.workspace_bytes,
+        instances=[source.name for source in chosen.sources],
+    )
+    for binary in map(outcomes.binary, chosen.sources):
+        if isinstance(binary, Error):
+            return _with_error(result, binary, run.problem, settings)
     if not (steps := outcomes.steps.get(run)):
         return result
     fields: dict[str, Any] = {}
@@ -122,9 +142,9 @@ def _with_error(result: RunResult, error: Error, problem: Problem, settings: Set
     return replace(result, status="failed", reason=f"{error}\nto repeat it: {command}")
 
 
-def _instance_result(source: Source, chosen: Chosen, outcomes: Outcomes, settings: Settings) -> InstanceResult:
+def _instance_result(source: Source, outcomes: Outcomes, settings: Settings) -> InstanceResult:
     file = str(settings.out / source_path(settings.target, source))
-    result = InstanceResult(source.name, source.engine, file, chosen.schedule)
+    result = InstanceResult(source.name, source.engine, file, source.schedule)
     if isinstance(binary := outcomes.binary(source), Error):
         return result
     return replace(result, **{key: value for key, value in vars(binary).items() if key != "path"})

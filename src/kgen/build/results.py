@@ -32,6 +32,9 @@ class RunResult:
     peer: str | None = None
     peer_us: float | None = None
     peers: Any = None  # every peer that `kgen bench` tried, as JSON
+    launches: int | None = None
+    workspace_bytes: int | None = None
+    instances: list[str] | None = None  # of all its regions; `instance` is the first
 
 
 @dataclass(frozen=True)

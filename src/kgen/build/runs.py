@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kgen.check.floor import Work
 from kgen.errors import Error, suggest
@@ -18,22 +18,30 @@ class Source:
     engine: str
     text: str
     digest: str  # of this text and the emulator's
+    schedule: str = field(compare=False)  # that of a region which it computes
 
 
 @dataclass(frozen=True)
 class Chosen:
     """What the build's own process needs of a `Choice`. Only workers unpack the choice itself."""
 
-    source: Source
+    sources: tuple[Source, ...]  # first, that of the region that should take longest
     schedule: str
     work: Work
+    launches: int
+    workspace_bytes: int
+    advice: tuple[str, ...]
     key: str  # the same for equal problems on one instance, whatever their kernels are called
     packed: bytes
+
+    @property
+    def source(self) -> Source:
+        return self.sources[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One problem on one instance, or the reason why a schedule has none."""
+    """One problem on its instances, or the reason why a schedule has none."""
 
     problem: Problem
     chosen: Chosen | Error
@@ -43,10 +51,12 @@ Groups = dict[Source, list[tuple[Run, Chosen]]]
 
 
 def by_instance(runs: Iterable[Run]) -> Groups:
+    """A run of several regions is in the group of each."""
     groups: Groups = {}
     for run in runs:
         if isinstance(run.chosen, Chosen):
-            groups.setdefault(run.chosen.source, []).append((run, run.chosen))
+            for source in run.chosen.sources:
+                groups.setdefault(source, []).append((run, run.chosen))
     return groups
 
 

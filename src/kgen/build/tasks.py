@@ -5,7 +5,7 @@ import functools
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from kgen.check.validate import validate
 from kgen.errors import Error, Failure, Unsupported
 from kgen.lang.checker import check_family
 from kgen.model import syntax
+from kgen.model.problem import Contents
 from kgen.model.program import Program
 from kgen.plan import Choice
 from kgen.runtime.device import Device, Scalars
@@ -34,6 +35,8 @@ class Check:
     packed: bytes
     sizes: Values
     scalars: Scalars
+    contents: Contents = field(default_factory=dict)
+    instance: str = ""  # the one whose edges are to be checked
 
     @functools.cached_property
     def program(self) -> Program:
@@ -78,20 +81,23 @@ def open_device(kind: str) -> Device:
     return Gpu() if kind == "gpu" else Emulator()
 
 
-def compile_packed(packed: bytes, emulated: bool) -> Compiled:
-    instance = _unpack(packed).instance
+def compile_packed(packed: bytes, name: str, emulated: bool) -> Compiled:
+    instance = next(instance for instance in _unpack(packed).instances if instance.name == name)
     binary = compile_instance(instance)
     return Compiled(binary, (binary.path, host.instance_library(instance)) if emulated else (binary.path,))
 
 
 def check_problem(check: Check) -> Fields:
     sizes = check.sizes if check.device == "gpu" else reduced_sizes(check.program, check.choice.plan, check.sizes)
-    return {"checked_size": "full" if sizes == check.sizes else "reduced", "error": _validate(check, sizes)}
+    error = _validate(check, check.program, check.choice, sizes)
+    return {"checked_size": "full" if sizes == check.sizes else "reduced", "error": error}
 
 
 def check_edges(check: Check) -> Fields:
-    edges = edge_sizes(check.program, check.choice.plan, check.sizes)
-    return {"error": max((_validate(check, sizes) for sizes in edges), default=0.0)}
+    part = next(part for part in check.choice.parts if part.instance.name == check.instance)
+    program = check.program if len(check.choice.parts) == 1 else part.region.program
+    edges = edge_sizes(program, part.plan, check.sizes)
+    return {"error": max((_validate(check, program, part.alone, sizes) for sizes in edges), default=0.0)}
 
 
 def time_check(check: Check) -> Fields:
@@ -117,11 +123,11 @@ def _unpack(packed: bytes) -> Choice:
     return choice
 
 
-def _validate(check: Check, sizes: Values) -> float:
+def _validate(check: Check, program: Program, choice: Choice, sizes: Values) -> float:
     try:
-        return validate(open_device(check.device), check.program, check.choice, sizes, check.scalars)
+        return validate(open_device(check.device), program, choice, sizes, check.scalars)
     except Failure as failure:
         if sizes == check.sizes:
             raise
-        where = ", ".join(f"{name}={sizes[name]}" for name in check.program.free)
+        where = ", ".join(f"{name}={sizes[name]}" for name in program.free)
         raise Failure(f"at {where}: {failure}") from None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kgen.errors import Error
 from kgen.model.problem import complete
-from kgen.model.program import Program, geometry
+from kgen.model.program import Program
 from kgen.plan import Plan, Tiling, plan_values
 from kgen.symbolic import Values
 
@@ -45,8 +45,8 @@ def edge_sizes(program: Program, plan: Plan, sizes: Values) -> list[Values]:
 
 def _other_window(program: Program, plan: Plan, sizes: Values) -> Values:
     """A convolution's taps, stride, dilation and padding, each one greater wherever the plan leaves it open."""
-    for index, window in enumerate(program.windows):
-        axis = geometry(index)
+    for window in program.windows:
+        axis = window.geometry
         for name in (axis.pad_before.name, window.tap, axis.dilation.name, axis.stride.name):
             # The image grows too, so that the filter still fits it.
             reach = max(sizes[window.tap], axis.dilation(sizes))
@@ -76,7 +76,7 @@ def reduced_sizes(program: Program, plan: Plan, sizes: Values) -> Values:
         )
 
     # Enough pixels that every tap meets some, and that one is clear of the padding before them.
-    axes = ((window.image, geometry(index)) for index, window in enumerate(program.windows))
+    axes = ((window.image, window.geometry) for window in program.windows)
     pixels = {image: -(-axis.pad_before(sizes) // axis.stride(sizes)) + 2 for image, axis in axes}
     taps = {window.tap: _REDUCED_TAPS for window in program.windows}
     return _nearest(program, plan, sizes, [(tiling, shrunk(tiling)) for tiling in plan.tilings], pixels | taps)
@@ -114,7 +114,7 @@ def _move(program: Program, plan: Plan, sizes: Values, dim: str, goal: int) -> V
         return sizes
     dim = derived.name if derived else dim
     now = _extent(program, sizes, [dim])
-    step = next((geometry(i).stride(sizes) for i, window in enumerate(program.windows) if window.image == dim), 1)
+    step = next((window.geometry.stride(sizes) for window in program.windows if window.image == dim), 1)
     for extent in _around(goal):
         if extent == now:
             break

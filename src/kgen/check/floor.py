@@ -1,10 +1,12 @@
 """The work in a problem, and the least time that a chip needs for it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from kgen.model.graph import Product, uncast
 from kgen.model.program import Program
+from kgen.normal.precision import operand_types
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
 
@@ -18,14 +20,18 @@ class Work:
     floor_us: float
 
 
-def work_of(program: Program, sizes: Values, target: Target) -> Work:
-    """The floor is the largest of: the products at the unit's rate, each tensor once at memory's rate, one launch."""
+def work_of(program: Program, sizes: Values, target: Target, in_halves: Collection[Product] = ()) -> Work:
+    """The floor is the largest of: the products at the unit's rate, each tensor once at memory's rate, one launch.
+
+    The products `in_halves` are counted as if their operands had 16 bits.
+    """
     passes = {name: (name in program.loaded) + (tensor in program.outputs) for name, tensor in program.tensors.items()}
     bits = sum(
         passes[name] * t.dtype.bits * math.prod(sizes[dim] for dim in t.dims) for name, t in program.tensors.items()
     )
     flops = [_flops(node, sizes) for node in program.products]
-    compute_us = sum(count / _rate(node, program, target) for count, node in zip(flops, program.products, strict=True))
+    widths = [16 if node in in_halves else _bits(node) for node in program.products]
+    compute_us = sum(count / _rate(bits, program, target) for count, bits in zip(flops, widths, strict=True))
     memory_us = bits / 8 / target.bytes_per_us
     return Work(sum(flops), bits // 8, max(compute_us, memory_us, LAUNCH_US))
 
@@ -36,8 +42,11 @@ def _flops(node: Product, sizes: Values) -> int:
     return 2 * math.prod(sizes[dim] for dim in dims)
 
 
-def _rate(node: Product, program: Program, target: Target) -> float:
-    bits = max(uncast(arg).dtype.bits for arg in node.args)
+def _bits(node: Product) -> int:
+    return min(max(uncast(arg).dtype.bits for arg in node.args), operand_types(node)[0].bits)
+
+
+def _rate(bits: int, program: Program, target: Target) -> float:
     if bits >= 32:
         return target.tensor_flops_per_us / 2 if "tf32" in program.math and bits == 32 else target.fma_flops_per_us
     return target.tensor_flops_per_us * (1.875 if bits == 8 else 1)

@@ -16,7 +16,6 @@ from kgen.check.bounds import (
 )
 from kgen.check.masks import any_true
 from kgen.model.graph import Product, uncast
-from kgen.model.program import geometry
 from kgen.symbolic import Values
 from kgen.tables.dtypes import F32, TF32
 from kgen.tables.functions import Array
@@ -105,8 +104,8 @@ def _convolve(xp: Any, node: Product, a: Array, a_dims: Dims, b: Array, b_dims: 
 
     for position in itertools.product(*(range(sizes[tap]) for tap in taps)):
         picks: dict[str, int | slice] = {}
-        for index, (window, tap) in enumerate(zip(node.windows, position, strict=True)):
-            axis = geometry(index)
+        for window, tap in zip(node.windows, position, strict=True):
+            axis = window.geometry
             stride, shift = axis.stride(sizes), tap * axis.dilation(sizes) - axis.pad_before(sizes)
             first = max(0, -(shift // stride))
             count = max(0, min(sizes[window.convolved], (sizes[window.image] - 1 - shift) // stride + 1) - first)

@@ -72,7 +72,7 @@ def _is_small(program: Program, sizes: Values) -> bool:
 
 def _trials(memory: Memory, scalars: Scalars) -> Iterable[_Trial]:
     program, sizes = memory.program, memory.sizes
-    problem = (memory.xp, program.kernel, dict(sizes), dict(scalars))
+    problem = (memory.xp, program.outputs, program.results, program.inputs, program.math, dict(sizes), dict(scalars))
     if _kept and _kept[0][0] == problem:
         return _kept[0][1]
     _kept.clear()

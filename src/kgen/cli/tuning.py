@@ -11,7 +11,7 @@ import typer
 
 from kgen.build.tasks import raise_if_fatal
 from kgen.errors import Error
-from kgen.files import write_atomically
+from kgen.files import write_file
 from kgen.tune.search import Search
 from kgen.tune.shortlist import Subject
 from kgen.tune.trial import Verdict
@@ -34,7 +34,7 @@ def show(outcomes: Iterable[tuple[Subject, Verdict | Error]], total: int, search
     finally:
         if file:
             content = {"format": FORMAT, "target": search.target.name, "device": search.gpu_name, "tuned": records}
-            write_atomically(file, json.dumps(content, indent=1).encode())
+            write_file(file, json.dumps(content, indent=1).encode())
     if gains:
         gain = statistics.geometric_mean(gains)
         print(f"{len(gains)} tuned into {search.table}: {gain:.2f} times the speed of the cost model's choices")

@@ -49,10 +49,14 @@ class Indices:
         return terms
 
     def address(self, name: str, access: Access, writable: bool = False) -> str:
+        assert access.is_affine
         pointer, terms = self.params.pointer(name, access, writable), self._sum(name, access.offset, wide=True)
         if len(terms) > 1:
             return f"{pointer} + ({' + '.join(terms)})"
         return " + ".join([pointer, *terms])
+
+    def offset(self, name: str, access: Access) -> str:
+        return " + ".join(self._sum(name, access.offset, wide=True)) or "0"
 
     def value(self, name: str, affine: Affine) -> str:
         """An index that fits in 32 bits."""

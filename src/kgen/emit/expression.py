@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from kgen.emit.params import Params
-from kgen.model.graph import Apply, Cast, Const, Node, Param, walk
+from kgen.model.graph import Apply, Cast, Const, Extent, Node, Param, walk
 from kgen.tables.dtypes import BOOL, F32, F64, S32, S64, DType
 
 _LONGEST_INLINE = 72
@@ -30,6 +30,8 @@ def scalar_code(
                 text[node] = literal(node.value, node.dtype)
             case Param():
                 text[node] = params.scalar(node)
+            case Extent():
+                text[node] = params.extent(node)
             case Cast():
                 text[node] = convert(args[0], node.args[0].dtype, node.dtype, node.wraps)
             case Apply() if node.function.is_operator:
@@ -37,7 +39,7 @@ def scalar_code(
                 text[node] = f"{left} {node.function.name} {right}"
                 infix.add(node)
             case Apply():
-                text[node] = f"op_{node.function.name}({', '.join(args)})"
+                text[node] = f"{node.function.c_name}({', '.join(args)})"
             case _:
                 raise TypeError(f"{type(node).__name__} must be given as a leaf")
         if node.args and (uses[node] > 1 or len(text[node]) > _LONGEST_INLINE):
@@ -70,10 +72,6 @@ def vector_code(results: Mapping[str, Node], vectors: Mapping[Node, str], width:
     return before + after
 
 
-def converted(node: Node, dtype: DType) -> Node:
-    return node if node.dtype == dtype else Cast(dtype, node.dims, (node,))
-
-
 def literal(value: int | float, dtype: DType) -> str:
     if not dtype.is_float:
         return str(value) if dtype == S32 and value > S32.lowest else f"{dtype}({int(value) % (1 << 64)}ull)"
@@ -102,7 +100,7 @@ def convert(text: str, source: DType, to: DType, wraps: bool = False) -> str:
     if _is_narrow_float(source):
         return convert(f"from_{source}({text})", F32, to)
     if _is_narrow_float(to):
-        return f"to_{to}({convert(text, source, F32)})"
+        return f"to_{to}({convert(text, source, F32) if F32.holds(source) else f'to_odd_f32({text})'})"
     if source.is_packed and to == F32:
         return f"from_nibble({text})"
     if to.is_packed and wraps:

@@ -1,9 +1,10 @@
 """Collects the members of a kernel's `Params` struct as its code asks for them."""
 
-from kgen.model.graph import Param
+from kgen.model.graph import Extent, Param
 from kgen.normal.loops import Access
 from kgen.plan import Field, Pointer, ScalarArgument, TensorMap
 from kgen.symbolic import Int, lift, maximum
+from kgen.tables.dtypes import S32, S64
 
 
 class Params:
@@ -47,6 +48,13 @@ class Params:
 
     def scalar(self, node: Param) -> str:
         return self._add("scalar", node.dtype.name, node.dtype.bytes, ScalarArgument(node.name, node.dtype))
+
+    def extent(self, node: Extent) -> str:
+        if node.dtype == S64:
+            return self._add("size", "s64", 8, node.value)
+        return (
+            self.count("size", node.value) if node.dtype == S32 else f"{node.dtype}({self.offset('count', node.value)})"
+        )
 
     def tensor_map(self, name: str, value: TensorMap) -> str:
         return self._add(name, "TensorMap", 128, value)

@@ -5,7 +5,7 @@ For each kernel, an engine takes `params`, makes its `KernelCode`, which asks th
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from kgen.emit.params import Params
@@ -15,12 +15,10 @@ from kgen.normal.loops import Access
 from kgen.plan import (
     WORKSPACE,
     WORKSPACE_ALIGNMENT,
-    Field,
     Instance,
     Launch,
     Plan,
     Pointer,
-    TensorMap,
     Tiling,
     misalignment,
 )
@@ -30,6 +28,12 @@ from kgen.tables.targets import Target
 
 # The most that an `int` may count to on the device; the rest of its range is left for the overhang of a last tile.
 INDEX_LIMIT = (1 << 31) - (1 << 20)
+
+
+def _hint(condition: Int) -> str | None:
+    if condition.op != "<=" or condition.args[1].value != INDEX_LIMIT:
+        return None
+    return "a product's batch, rows, columns and summed length must each be under 2^31, as must a launch's blocks"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +48,7 @@ class Draft:
     def __init__(self, target: Target, values: Values, wide: bool = False) -> None:
         self.target, self.values = target, values
         self._wide = wide
-        self._temporaries: dict[str, Pointer] = {}
+        self._temporaries: dict[str, Int] = {}
         self._defined: dict[str, Int] = {}
         self.label = ""  # starts the instance's name
         self.tilings: list[Tiling] = []
@@ -56,7 +60,7 @@ class Draft:
 
     def assume(self, conditions: Iterable[Int]) -> bool:
         """Whether all the conditions hold. If so, the plan accepts only problems for which they do."""
-        conditions = list(map(self._spelled, conditions))
+        conditions = list(conditions)
         if not all(condition(self.values) for condition in conditions):
             return False
         self._conditions |= dict.fromkeys(condition for condition in conditions if condition != ONE)
@@ -65,39 +69,27 @@ class Draft:
     def require(self, conditions: Iterable[Int]) -> None:
         for condition in conditions:
             if not self.assume([condition]):
-                raise Unsupported(f"the schedule needs {condition}")
+                raise Unsupported(f"the schedule needs {condition}", hint=_hint(condition))
 
     def params(self, accesses: Iterable[Access]) -> Params:
         """The parameters of a kernel with these accesses: offsets have 32 bits unless a buffer needs more."""
-        return Params(wide=self._wide or not self.assume(access.span.at_most(INDEX_LIMIT) for access in accesses))
+        spans = (x.span for access in accesses for x in access.nested)
+        return Params(wide=self._wide or not self.assume(span.at_most(INDEX_LIMIT) for span in spans))
 
     def scratch(self, size_bytes: Int) -> Pointer:
         pointer = Pointer(WORKSPACE, self._workspace_bytes)
-        self._workspace_bytes += round_up(self._spelled(size_bytes), WORKSPACE_ALIGNMENT)
+        self._workspace_bytes += round_up(size_bytes, WORKSPACE_ALIGNMENT)
         return pointer
 
     def temporary(self, tensor: str, size_bytes: Int) -> None:
         """Keep a tensor that the caller does not know of in the workspace."""
-        self._temporaries[tensor] = self.scratch(size_bytes)
+        self._temporaries[tensor] = self.scratch(size_bytes).offset_bytes
         self.define(misalignment(tensor).name, ZERO)
 
     def define(self, name: str, value: Int) -> None:
         """Add a variable that the caller does not know of. The plan has the value in its place."""
         self._defined[name] = value
         self.values = {**self.values, name: value(self.values)}
-
-    def _spelled(self, value: Int) -> Int:
-        return value.substitute(self._defined) if self._defined else value
-
-    def _placed(self, field: Field) -> Field:
-        value = field.value
-        if isinstance(value, Int):
-            return replace(field, value=self._spelled(value))
-        pointer = value.base if isinstance(value, TensorMap) else value
-        if not isinstance(pointer, Pointer) or pointer.buffer not in self._temporaries:
-            return field
-        moved = Pointer(WORKSPACE, self._temporaries[pointer.buffer].offset_bytes + pointer.offset_bytes)
-        return replace(field, value=replace(value, base=moved) if isinstance(value, TensorMap) else moved)
 
     def instruction(self, name: str, instruction: Instruction) -> str:
         """The name of the wrapper that issues a matrix instruction."""
@@ -118,14 +110,12 @@ class Draft:
         self.require([blocks.at_most(min(INDEX_LIMIT, self.target.most_blocks(threads)))])
         if any(launch.entry == f"kgen_{name}" for launch in self._launches):
             name = f"{name}_{len(self._launches)}"
-        fields = tuple(map(self._placed, params.fields))
-        launch = Launch(f"kgen_{name}", fields, self._spelled(blocks), threads, shared_bytes, cluster)
+        launch = Launch(f"kgen_{name}", params.fields, blocks, threads, shared_bytes, cluster)
         self._launches.append(launch)
         self._texts.append(render(code.template, name=name, launch=launch, target=self.target, **vars(code)))
 
     def finish(self, engine: str) -> tuple[Instance, Plan]:
         wrappers = tuple((name, instruction) for instruction, name in self._instructions.items())
         instance = Instance(self.label, engine, self.target, "\n".join(self._texts), wrappers)
-        return instance, Plan(
-            tuple(self._launches), self._workspace_bytes, tuple(self._conditions), tuple(self.tilings)
-        )
+        plan = Plan(tuple(self._launches), self._workspace_bytes, tuple(self._conditions), tuple(self.tilings))
+        return instance, plan.placed(self._temporaries, self._defined)

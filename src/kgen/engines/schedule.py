@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kgen.engines.draft import Draft
+from kgen.errors import Unsupported
+from kgen.model.graph import Node
 from kgen.model.program import Program
 from kgen.model.syntax import KnobValue, format_knob
+from kgen.normal.outline import Claim, Outline
 from kgen.symbolic import Int, Values
 from kgen.tables.targets import Target
 
@@ -17,6 +20,7 @@ YES_NO = ("no", "yes")
 AUTO = "auto"  # as an engine: kgen's own choice, beside the kernel's other schedules
 # What every engine takes. `offsets=wide` gives offsets 64 bits, so that one instance serves tensors of any size.
 COMMON_KNOBS: Mapping[str, KnobKind] = {"offsets": ("wide",)}
+FUSE = "fuse"  # no engine's knob, but the search's: whether a region may own more collectives than its anchor
 
 
 def format_knobs(knobs: Knobs) -> str:
@@ -50,20 +54,33 @@ class Candidate:
 class Rejection:
     knobs: Knobs
     reason: str
+    matters: bool = True  # false if the engine is for other chips or another kind of problem, and `explain` is silent
+
+
+Answers = Iterator[Candidate | Rejection]
+
+
+def fastest(answers: Answers) -> Candidate:
+    listed = list(answers)
+    if candidates := [answer for answer in listed if isinstance(answer, Candidate)]:
+        return min(candidates, key=lambda candidate: candidate.estimate_us)
+    raise Unsupported(f"no schedule fits ({'; '.join({x.reason: 0 for x in listed if isinstance(x, Rejection)})})")
 
 
 @dataclass(frozen=True)
 class Engine:
     name: str
     knobs: Mapping[str, KnobKind]
-    propose: Callable[[Any, Request], Iterator[Candidate | Rejection]]  # takes its shape's normal form
+    propose: Callable[[Any, Request], Answers]  # takes its shape's normal form
+    features: frozenset[str] = frozenset()  # that a target needs for it
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A kind of kernel: which programs are of it, their normal form, and the engines that can compute that."""
+    """A kind of region: which parts of a graph are of it, their normal form, and the engines that can compute that."""
 
-    covers: Callable[[Program], bool]
+    name: str
     normalise: Callable[[Program, Values], Any]
     signature: Callable[[Any, Values], str]  # a normal form at some sizes, on one line, as a tuning table's key
     engines: tuple[Engine, ...]
+    claims: Callable[[Outline, Node], Iterable[Claim]] = lambda outline, anchor: ()  # the plainest first

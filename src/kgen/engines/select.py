@@ -1,23 +1,21 @@
 """Asks every engine for candidates, ranks them by estimated time, and lowers one."""
 
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 
 from kgen.engines.draft import Draft
 from kgen.engines.pins import describe, fits
 from kgen.engines.schedule import COMMON_KNOBS, Candidate, Engine, Knobs, Rejection, Request, format_knobs
-from kgen.engines.shapes import shape_of
-from kgen.engines.tuning import StaleTuningWarning, look_up
+from kgen.engines.shapes import SHAPES
 from kgen.errors import Unsupported
-from kgen.model.program import Program
-from kgen.plan import Choice, plan_values
+from kgen.plan import Part, Region, plan_values
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
 
 
 @dataclass(frozen=True)
 class Survey:
+    region: Region
     request: Request
     candidates: list[tuple[str, Candidate]]  # by engine, the fastest first
     rejections: list[tuple[str, Rejection]]
@@ -27,12 +25,12 @@ class Survey:
         common = {name: value for name, value in self.request.pins.items() if name in COMMON_KNOBS}
         return format_knobs({"engine": engine, **candidate.knobs, **common})
 
-    def lower(self, engine: str, candidate: Candidate) -> Choice:
+    def lower(self, engine: str, candidate: Candidate) -> Part:
         draft = Draft(self.request.target, self.request.values, wide="offsets" in self.request.pins)
         candidate.lower(draft)
-        return Choice(*draft.finish(engine), self.schedule(engine, candidate), candidate.estimate_us)
+        return Part(self.region, *draft.finish(engine), self.schedule(engine, candidate), candidate.estimate_us)
 
-    def best(self) -> Choice:
+    def best(self) -> Part:
         if self.candidates:
             return self.lower(*self.candidates[0])
         reasons: dict[str, Counter[str]] = {}
@@ -48,11 +46,11 @@ class Survey:
         )
 
 
-def survey(program: Program, sizes: Values, target: Target, pins: Knobs, addresses: Values | None = None) -> Survey:
-    """Everything that could compute a problem. Tensors are taken to be aligned unless `addresses` says otherwise."""
-    shape = shape_of(program)
-    form = shape.normalise(program, sizes)
-    request = Request(target, plan_values(sizes, target.sm_count, addresses or dict.fromkeys(program.tensors, 0)), pins)
+def survey(region: Region, sizes: Values, target: Target, pins: Knobs, addresses: Values | None = None) -> Survey:
+    """Everything that could compute a region. Tensors are taken to be aligned unless `addresses` says otherwise."""
+    shape, addresses = SHAPES[region.shape], addresses or dict.fromkeys(region.program.tensors, 0)
+    form = shape.normalise(region.program, sizes)
+    request = Request(target, plan_values(sizes, target.sm_count, addresses), pins)
     candidates, rejections = [], []
     for engine in shape.engines:
         if pins.get("engine", engine.name) != engine.name:
@@ -62,28 +60,13 @@ def survey(program: Program, sizes: Values, target: Target, pins: Knobs, address
                 candidates.append((engine.name, answer))
             else:
                 rejections.append((engine.name, answer))
-    return Survey(request, sorted(candidates, key=lambda pair: pair[1].estimate_us), rejections)
+    return Survey(region, request, sorted(candidates, key=lambda pair: pair[1].estimate_us), rejections)
 
 
-def signature(program: Program, sizes: Values) -> str:
-    """The problem with its names forgotten, as a tuning table keys it."""
-    shape = shape_of(program)
-    return shape.signature(shape.normalise(program, sizes), sizes)
-
-
-def choose(
-    program: Program, sizes: Values, target: Target, pins: Knobs, addresses: Values | None = None, tuned: bool = True
-) -> Choice:
-    """The schedule that the pins ask for; with none, a tuning table's; with none there, the cost model's."""
-    # Tables are measured on aligned tensors.
-    aligned = not any(address % 16 for address in (addresses or {}).values())
-    if tuned and aligned and not pins and (entry := look_up(program, target, signature(program, sizes))):
-        try:
-            return survey(program, sizes, target, entry.knobs, addresses).best()
-        except Unsupported as refusal:
-            message = f"{entry.at}: this entry no longer applies, and is passed over: {refusal}"
-            warnings.warn(message, StaleTuningWarning, stacklevel=1)
-    return survey(program, sizes, target, pins, addresses).best()
+def signature(region: Region, sizes: Values) -> str:
+    """The region with its names forgotten, as a tuning table keys it."""
+    shape = SHAPES[region.shape]
+    return shape.signature(shape.normalise(region.program, sizes), sizes)
 
 
 def _misfits(engine: Engine, pins: Knobs) -> list[Rejection]:

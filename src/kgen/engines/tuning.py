@@ -1,7 +1,8 @@
 """Tuning tables: for one GPU, the schedule that was measured to be fastest on each normalised problem."""
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ FORMAT = 1
 FOLDER = "tuning"
 _FIRST_LINE = f"# kgen tuning table, format {FORMAT}"
 _HEADER = "problem\tgpu\ttime_us\tschedule"
+_JOINT = re.compile(" then |; ")
 
 
 class StaleTuningWarning(UserWarning):
@@ -57,6 +59,19 @@ def nearest_table(path: Path, target: Target) -> Path:
 def look_up(program: Program, target: Target, signature: str) -> Entry | None:
     tables = (read_table(path) for path in table_paths(program, target))
     return next((table[signature] for table in tables if signature in table), None)
+
+
+def look_up_whole(program: Program, target: Target, signatures: Iterable[str]) -> tuple[str, Entry] | None:
+    """A row that release 0.1.0 wrote for a whole kernel of several regions, with its key. It acts as a schedule."""
+    rows = [row for path in table_paths(program, target) for row in read_table(path).items() if _JOINT.search(row[0])]
+    wanted = _pieces(" then ".join(signatures)) if rows else None
+    return next((row for row in rows if _pieces(row[0]) == wanted), None)
+
+
+def _pieces(key: str) -> list[str]:
+    """The contraction and the loop nests that a key names, without the words before and the math modes after a nest."""
+    pieces = (re.sub(r"^(map|reduction) ", "", piece) for piece in _JOINT.split(key))
+    return sorted(piece if piece.startswith("contraction") else piece[: piece.rfind("]")] for piece in pieces)
 
 
 def read_table(path: Path) -> Table:

@@ -1,4 +1,4 @@
-"""The cost model's weights, as `tools/fit_cost_model.py` writes them. A term that is not here has weight 1."""
+"""The cost model's weights, as `tools/fit_cost_model.py` writes them."""
 
 WEIGHTS: dict[str, dict[str, float]] = {
     "direct": {

@@ -78,7 +78,7 @@ def _check(library: Library, settings: Export, signatures: Sequence[Signature]) 
 def _part(settings: Export, task: tuple[syntax.Kernel, list[Values]]) -> Part:
     program = program_of(task[0])
     variants = [x for target in settings.targets for x in variants_of(program, task[1], target, settings.tuned)]
-    instances = {variant.choice.instance.name: variant.choice.instance for variant in variants}
+    instances = {instance.name: instance for variant in variants for instance in variant.choice.instances}
     images = {image_name(name): compile_instance(instance).path.read_bytes() for name, instance in instances.items()}
     return Part(kernel_source(settings.name, program, signature_of(program, settings.name), variants), images)
 

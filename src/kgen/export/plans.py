@@ -9,8 +9,19 @@ from typing import Any
 from kgen.emit.templates import render
 from kgen.export.signature import Signature, identifier
 from kgen.export.variants import Variant
-from kgen.model.program import Program, geometry
-from kgen.plan import SM_COUNT, WORKSPACE, Choice, Field, Launch, Pointer, ScalarArgument, TensorMap, misalignment
+from kgen.model.program import Program
+from kgen.plan import (
+    SM_COUNT,
+    WORKSPACE,
+    Choice,
+    Field,
+    Instance,
+    Launch,
+    Pointer,
+    ScalarArgument,
+    TensorMap,
+    misalignment,
+)
 from kgen.symbolic import ONE, Int, var
 from kgen.tables.dtypes import TF32
 
@@ -78,21 +89,26 @@ class _Printer:
             members |= {"is_im2col": 1, **{name: self.numbers(items) for name, items in vars(value.im2col).items()}}
         return members
 
-    def launch(self, launch: Launch) -> dict[str, Any]:
-        return vars(launch) | {"blocks": self.number(launch.blocks), "fields": list(map(self.field, launch.fields))}
+    def launch(self, instance: Instance, launch: Launch) -> dict[str, Any]:
+        fields = list(map(self.field, launch.fields))
+        return vars(launch) | {
+            "image": image_name(instance.name),
+            "blocks": self.number(launch.blocks),
+            "fields": fields,
+        }
 
     def plan(self, choice: Choice) -> dict[str, Any]:
         conditions = choice.plan.conditions
         return {
             "instance": choice.instance.name,
-            "image": image_name(choice.instance.name),
+            "images": [image_name(instance.name) for instance in choice.instances],
             "target": choice.instance.target,
             "architecture": re.sub(r"(sm_\d+)a", r"\1", choice.instance.target.name),  # as a device names itself
             "schedule": choice.schedule,
             "fits": [self.number(x) for x in conditions if not _reads_an_address(x)],
             "aligned": [self.number(x) for x in conditions if _reads_an_address(x)],
             "workspace": self.number(choice.plan.workspace_bytes),
-            "launches": list(map(self.launch, choice.plan.launches)),
+            "launches": [self.launch(*pair) for pair in choice.launches],
         }
 
 
@@ -106,15 +122,16 @@ def image_name(instance: str) -> str:
 
 def kernel_source(library: str, program: Program, signature: Signature, variants: Sequence[Variant]) -> str:
     printer = _Printer(signature)
-    choices = {(x.choice.instance.name, x.choice.plan): x.choice for x in variants}
-    steps = [x for index in range(len(program.windows)) for x in (geometry(index).stride, geometry(index).dilation)]
+    choices = {(x.choice.instances, x.choice.plan): x.choice for x in variants}
+    steps = [x for window in program.windows for x in (window.geometry.stride, window.geometry.dilation)]
     positive = [*steps, *(var(dim) for window in program.windows for dim in (window.tap, window.convolved))]
+    valid = [*(ONE.at_most(size) for size in positive), *(rule.condition for rule in program.rules)]
     return render(
         "export/kernel.c",
         library=library,
         signature=signature,
         derived=[(x.name, printer.number(program.derived[x.original], unchecked=True)) for x in signature.derived],
-        valid=[printer.number(ONE.at_most(size)) for size in positive],
+        valid=[printer.number(condition, unchecked=True) for condition in valid],
         layouts=[
             {
                 "bits": tensor.dtype.bits,
@@ -128,7 +145,7 @@ def kernel_source(library: str, program: Program, signature: Signature, variants
         plans=list(map(printer.plan, choices.values())),
         variants=[
             {
-                "plan": list(choices).index((variant.choice.instance.name, variant.choice.plan)),
+                "plan": list(choices).index((variant.choice.instances, variant.choice.plan)),
                 "tier": int(variant.tier),
                 "sizes": ", ".join(str(variant.sizes[size.original]) for size in signature.sizes) or "0",
             }

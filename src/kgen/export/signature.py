@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kgen.lang.checker import constant
 from kgen.lang.printer import print_kernels
-from kgen.model.program import Program, geometry
+from kgen.model.program import Program
 from kgen.tables.dtypes import BOOL, F32, F64, DType
 
 # The keywords of C and C++, common macros, and the parameters that every function has.
@@ -67,11 +67,8 @@ def signature_of(program: Program, library: str) -> Signature:
         for name, tensor in program.tensors.items()
     ]
     free = sizes(program.free)
-    for index, window in enumerate(program.windows):
-        free += [
-            Parameter(unique(f"{part}_{window.image}"), "int64_t", variable.name)
-            for part, variable in vars(geometry(index)).items()
-        ]
+    for name, (part, window) in program.open_geometry.items():
+        free.append(Parameter(unique(f"{part}_{window.image}"), "int64_t", name))
     defaults = {setting.name: constant(setting.value) for setting in program.kernel.defaults}
     scalars = []
     for scalar in program.scalars:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from kgen.engines.pins import pinned
-from kgen.engines.schedule import Candidate
-from kgen.engines.select import choose, survey
+from kgen.engines.schedule import FUSE, Candidate
+from kgen.engines.select import Survey
 from kgen.errors import Error, Unsupported
 from kgen.model.problem import complete, geometry_values
 from kgen.model.program import Program
-from kgen.plan import Choice, plan_values
+from kgen.partition.memory import joined
+from kgen.partition.search import Search, choose
+from kgen.plan import Choice, Part, plan_values
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
 
@@ -69,12 +71,13 @@ def variants_of(program: Program, listed: Sequence[Values], target: Target, tune
         extents = [int(first[dim] * scale) for scale in _SCALES]
         far = [x for x in extents if x and not any(x / 3 < sizes[dim] < x * 3 for sizes in listed)]
         add(_calls(program, first, [{dim: x} for x in far], aligned), Tier.LISTED, always=True)
-    others = [{dim: first[dim] * scale + odd | odd} for scale in _GROWTHS for odd in (0, 1) for dim in dims]
+    others = [{dim: (first[dim] * scale + odd) | odd} for scale in _GROWTHS for odd in (0, 1) for dim in dims]
     add(_calls(program, first, others, aligned), Tier.IRREGULAR)
     add(_calls(program, first, [{}], unaligned), Tier.IRREGULAR)
     probes = list(_probes(program, unaligned))
     for call in (*probes[:1], *probes[-1:]):
-        variants += _most_general(program, target, call, probes)
+        with contextlib.suppress(Unsupported):
+            variants.append(_most_general(program, target, call, probes))
     add(iter(probes), Tier.GENERAL)
     return variants
 
@@ -107,7 +110,8 @@ def _probes(program: Program, addresses: Values) -> Iterator[_Call]:
     extents = itertools.cycle((37, 43, 53, 61, 71) if len(program.free) <= 4 else (3, 5, 7))
     base = {name: 3 if name in taps else next(extents) for name in program.free}
     base |= {window.image: 23 for window in program.windows}
-    rank = len(program.windows)
+    base |= {rule.left.name: 2 for rule in program.rules if not rule.equal}
+    rank = program.spatial_rank
     base |= geometry_values(rank, {"stride": 3, "dilation": 2, "pad": 2})
     changes: list[Mapping[str, int]] = [{}]
     changes += [{name: extent} for extent in _EXTREMES for name in program.free]
@@ -118,9 +122,17 @@ def _probes(program: Program, addresses: Values) -> Iterator[_Call]:
     return _calls(program, base, changes, addresses)
 
 
-def _most_general(program: Program, target: Target, call: _Call, probes: Sequence[_Call]) -> list[Variant]:
-    """Of the fastest instance of each style for this call, the one that accepts the most probes."""
-    answers = survey(program, call.sizes, target, _WIDE, call.addresses)
+def _most_general(program: Program, target: Target, call: _Call, probes: Sequence[_Call]) -> Variant:
+    search = Search(program, call.sizes, target, call.addresses)
+    cover = search.cover({**_WIDE, FUSE: "no"})
+    parts = [_most_general_part(search.survey(region, _WIDE), probes) for region in cover.regions]
+    schedule = "; ".join(part.schedule for part in parts)
+    choice = joined(parts, cover.temporaries, schedule, plan_values(call.sizes, target.sm_count, {}))
+    return Variant(choice, Tier.GENERAL, call.sizes)
+
+
+def _most_general_part(answers: Survey, probes: Sequence[_Call]) -> Part:
+    """Of the fastest instance of each style, the one that accepts the most probes."""
     styles: dict[Hashable, tuple[str, Candidate]] = {}
     for engine, candidate in answers.candidates:
         # Which knobs are in use decides what an instance accepts; their amounts seldom do.
@@ -129,5 +141,7 @@ def _most_general(program: Program, target: Target, call: _Call, probes: Sequenc
     found = []
     for engine, candidate in styles.values():
         with contextlib.suppress(Unsupported):
-            found.append(Variant(answers.lower(engine, candidate), Tier.GENERAL, call.sizes))
-    return sorted(found, key=lambda variant: -sum(probe.suits(variant.choice) for probe in probes))[:1]
+            found.append(answers.lower(engine, candidate))
+    aligned = dict.fromkeys(answers.region.program.tensors, 0)
+    calls = [_Call(probe.sizes, aligned | dict(probe.addresses)) for probe in probes]
+    return max(found or [answers.best()], key=lambda part: sum(call.suits(part.alone) for call in calls))

@@ -69,7 +69,7 @@ class Builder(lark.Transformer[Token, Any]):
 
         return syntax.Kernel(
             name.value,
-            inputs=all_of(syntax.Operand),
+            inputs=all_of(syntax.Input),
             outputs=all_of(syntax.Output),
             lets=all_of(syntax.Let),
             math=all_of(syntax.Name),
@@ -99,11 +99,11 @@ class Builder(lark.Transformer[Token, Any]):
     def operand_name(self, items: list[Any]) -> Any:
         return items[0]
 
-    def tensor_type(self, items: list[Any]) -> syntax.Operand:
-        return syntax.Operand("", items[0].value, items[1])
+    def tensor_type(self, items: list[Any]) -> syntax.Input:
+        return syntax.Input("", items[0].value, items[1])
 
-    def scalar_type(self, items: list[Any]) -> syntax.Operand:
-        return syntax.Operand("", items[0].value, None, _plain(items[1]) if items[1:] else None)
+    def scalar_type(self, items: list[Any]) -> syntax.Input:
+        return syntax.Input("", items[0].value, None, _plain(items[1]) if items[1:] else None)
 
     def output_type(self, items: list[Any]) -> syntax.Output:
         return syntax.Output("", items[0].value, items[1], items[2])
@@ -112,14 +112,20 @@ class Builder(lark.Transformer[Token, Any]):
         return syntax.Let(items[0].value, items[1], at=_at(items[0]))
 
     def axis(self, items: list[Any]) -> syntax.Axis:
-        *dims, stride = items
+        *parts, stride = items
+        dims = [part[0] if isinstance(part, tuple) else part for part in parts]
+        fixed = tuple(part[1] for part in parts if isinstance(part, tuple))
         first = dims[0]
         if stride is not None:
             stride = stride.value if stride.type == "NAME" else _whole(stride)
         if first.type == "NUMBER" and first.value != "1":
-            hint = f"name the dimension, and give its size on a `size` line: size n={first}"
+            hint = f"name the dimension, as in [n={first}], or give its size on a `size` line: size n={first}"
             raise Error("an axis is a name, or 1", _at(first), hint)
-        return syntax.Axis(self.row(dims) if first.type == "NAME" else (), stride, at=_at(first))
+        return syntax.Axis(self.row(dims) if first.type == "NAME" else (), stride, fixed, at=_at(first))
+
+    def fixed(self, items: list[Any]) -> tuple[Token, syntax.Setting]:
+        name, value = items
+        return name, syntax.Setting(name.value, value.value if value.type == "NAME" else _whole(value), at=_at(name))
 
     def size(self, items: list[Any]) -> syntax.Size:
         keyword, *settings, repeat = items
@@ -167,7 +173,24 @@ class Builder(lark.Transformer[Token, Any]):
         return syntax.Number(_number(items[0]), at=_at(items[0]))
 
     def name(self, items: list[Any]) -> syntax.Name:
-        return syntax.Name(items[0].value, *items[1:], at=_at(items[0]))
+        return syntax.Name(items[0].value, at=_at(items[0]))
+
+    def subscript(self, items: list[Any]) -> syntax.Subscript | Token:
+        name, *value = items
+        return syntax.Subscript(name.value, _plain(value[0]), at=_at(name)) if value else name
+
+    def select(self, items: list[Any]) -> syntax.Expr:
+        value, *subscripts = items
+        bare = [item for item in subscripts if isinstance(item, Token)]
+        if not bare:
+            return syntax.Select(value, tuple(subscripts), at=value.at)
+        if len(bare) < len(subscripts) or not isinstance(value, syntax.Name) or value.dims is not None:
+            hint = f"write `i to {bare[0]}` to rename a dimension, or `i={bare[0]}` to pick along it"
+            raise Error("a bare name here must say which dimension it is for", _at(bare[0]), hint)
+        return replace(value, dims=self.row(bare))
 
     def call(self, items: list[Any]) -> syntax.Call:
-        return syntax.Call(items[0].value, *items[1:], at=_at(items[0]))
+        name, arguments, over, to, where = items
+        args = tuple(item for item in arguments if not isinstance(item, syntax.Setting))
+        settings = tuple(item for item in arguments if isinstance(item, syntax.Setting))
+        return syntax.Call(name.value, args, over, to, settings, where, at=_at(name))

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kgen.errors import Error, raise_all, suggest
+from kgen.errors import Error, raise_all, suggest, suggest_spelling
 from kgen.lang.builder import CONSTANTS
+from kgen.lang.dimensions import declared_dims
 from kgen.lang.expressions import GraphBuilder, check_depth
 from kgen.lang.family import expand
+from kgen.lang.scope import Scope
 from kgen.model import syntax
-from kgen.model.graph import Node, Product, walk
-from kgen.model.problem import GEOMETRY, scalar_value
-from kgen.model.program import Program, Scalar, Tensor, geometry
-from kgen.symbolic import Int, var
+from kgen.model.graph import Extent, Load, Node, walk
+from kgen.model.problem import MAX_ELEMENTS, scalar_value
+from kgen.model.program import GEOMETRY, Program, Scalar, Tensor
+from kgen.model.relations import Relations, variables
+from kgen.symbolic import lift
 from kgen.tables.dtypes import DTYPES, DType
 
 MATH_MODES = ("tf32", "fp8", "fma", "atomic")
@@ -36,13 +39,12 @@ def _check(kernel: syntax.Kernel) -> Program:
         except Error as error:
             errors.append(error)
     raise_all(errors)
-    named: list[syntax.Let | syntax.Operand] = [*kernel.lets, *kernel.inputs]
+    named: list[syntax.Let | syntax.Input] = [*kernel.lets, *kernel.inputs]
     for unused in named:
         if unused.name not in builder.used:
-            raise Error(f"{unused.name} is never used", unused.at, "use it in an output, or remove it")
+            hint = _look_up_hint(builder, results, unused.name) or "use it in an output, or remove it"
+            raise Error(f"{unused.name} is never used", unused.at, hint)
     tensors = [operand for operand in inputs.values() if isinstance(operand, Tensor)]
-    declared = dict.fromkeys(dim for tensor in (*tensors, *outputs.values()) for dim in tensor.dims)
-    derived = _derived_dims(list(declared), builder.ties, results)
     program = Program(
         kernel,
         tuple(tensors),
@@ -50,24 +52,25 @@ def _check(kernel: syntax.Kernel) -> Program:
         tuple(outputs.values()),
         tuple(results),
         _math(kernel),
-        free=tuple(dim for dim in declared if dim not in derived),
-        derived=derived,
+        _relations(kernel, [*tensors, *outputs.values()], builder.scope, results),
+        {node: name for name, node in builder.values.items()},
     )
-    return _with_strides(program)
+    _check_settings_differ(program)
+    return program
 
 
 def _check_names(kernel: syntax.Kernel) -> None:
     if not kernel.outputs:
         raise Error(f"{kernel.name} has no output", kernel.at, "add a line such as: out y: f32[n] = x")
     seen = set()
-    items: list[syntax.Operand | syntax.Let | syntax.Output] = [*kernel.inputs, *kernel.lets, *kernel.outputs]
+    items: list[syntax.Input | syntax.Let | syntax.Output] = [*kernel.inputs, *kernel.lets, *kernel.outputs]
     for item in items:
         if item.name in seen:
             raise Error(f"{item.name} is declared twice", item.at, "give one of them another name")
         seen.add(item.name)
 
 
-def _dtype(declaration: syntax.Operand | syntax.Output) -> DType:
+def _dtype(declaration: syntax.Input | syntax.Output) -> DType:
     if declaration.dtype not in DTYPES:
         at = declaration.at
         found = at.text.find(declaration.dtype, at.column - 1 + len(declaration.name))
@@ -84,10 +87,11 @@ def suggest_dtype(word: str) -> str:
         "double": "f64",
     }
     foreign |= {f"i{name[1:]}": name for name in DTYPES if name.startswith("s")}
-    return suggest(foreign.get(word.lower(), word), DTYPES)
+    foreign |= {f"fp{name[1:]}": name for name in DTYPES if name.startswith("f")}
+    return suggest_spelling(foreign.get(word.lower(), word), DTYPES)
 
 
-def _input(operand: syntax.Operand) -> Tensor | Scalar:
+def _input(operand: syntax.Input) -> Tensor | Scalar:
     if operand.axes is not None:
         return _tensor(operand, operand.axes)
     scalar, default = Scalar(operand.name, _dtype(operand), None), operand.default
@@ -104,7 +108,7 @@ def constant(value: syntax.Value) -> syntax.Value:
     return CONSTANTS.get(value, value) if isinstance(value, str) else value
 
 
-def _tensor(declaration: syntax.Operand | syntax.Output, axes: tuple[syntax.Axis, ...]) -> Tensor:
+def _tensor(declaration: syntax.Input | syntax.Output, axes: tuple[syntax.Axis, ...]) -> Tensor:
     tensor = Tensor(declaration.name, _dtype(declaration), axes)
     if max(len(axes), len(tensor.dims)) > MAX_RANK:
         raise Error(f"{tensor.name} has more than {MAX_RANK} dimensions", declaration.at, "merge neighbours into one")
@@ -121,12 +125,25 @@ def _result(builder: GraphBuilder, out: syntax.Output, tensor: Tensor) -> Node:
         raise Error(f"{out.name} cannot be {tensor.dtype}: 4-bit types are for inputs", out.at, "store it as s8 or u8")
     node = builder.definition(out.name, out.at)
     if extra := [dim for dim in node.dims if dim not in tensor.dims]:
-        raise Error(
-            f"the value of {out.name} has the dimension {extra[0]}, and {out.name} does not",
-            out.at,
-            f"add {extra[0]} to its layout, or reduce it: sum(... over {extra[0]})",
-        )
+        raise _extra_dimension(builder, out, node, extra[0], tensor)
     return node
+
+
+def _extra_dimension(builder: GraphBuilder, out: syntax.Output, value: Node, dim: str, tensor: Tensor) -> Error:
+    reached = walk([value], stop=lambda node: dim not in node.dims)
+    bringers = [node.tensor for node in reached if isinstance(node, Load) and dim in node.dims]
+    cause = f"the value of {out.name} has the dimension {dim}"
+    cause += f", from {' and '.join(dict.fromkeys(bringers))}" if bringers else ""
+    hint = f"add {dim} to its layout, or reduce it: sum(... over {dim})"
+    # A name that just one tensor has, and that is nearly another, is more likely a slip.
+    if len(set(bringers)) == 1 and (near := suggest(dim, tensor.dims)).endswith("?"):
+        hint = f"{near} If not, {hint}"
+    return Error(f"{cause}, and {out.name} does not", out.at, _look_up_hint(builder, [value], dim) or hint)
+
+
+def _look_up_hint(builder: GraphBuilder, roots: Sequence[Node], name: str) -> str | None:
+    loads = (node for node in walk(roots) if isinstance(node, Load) and name in node.dims)
+    return next(filter(None, (builder.look_up_hint(load.tensor, load.dims) for load in loads)), None)
 
 
 def _math(kernel: syntax.Kernel) -> frozenset[str]:
@@ -139,28 +156,25 @@ def _math(kernel: syntax.Kernel) -> frozenset[str]:
     return modes
 
 
-def _derived_dims(declared: list[str], ties: Sequence[tuple[str, str]], results: Sequence[Node]) -> dict[str, Int]:
-    derived: dict[str, Int] = {}
+def _relations(kernel: syntax.Kernel, tensors: Sequence[Tensor], scope: Scope, results: Sequence[Node]) -> Relations:
+    axes = [axis for tensor in tensors for axis in tensor.axes]
+    fixed: dict[str, int] = {}
+    for setting in (setting for axis in axes for setting in axis.fixed):
+        if not isinstance(setting.value, int) or not 0 <= setting.value <= MAX_ELEMENTS:
+            raise Error(f"{setting.name} cannot be {setting.value}", setting.at, "give a whole number from 0 to 2^48")
+        if fixed.setdefault(setting.name, setting.value) != setting.value:
+            raise Error(f"{setting.name} is fixed at {fixed[setting.name]} already", setting.at, "keep one of them")
+    used = [*declared_dims(kernel), *(dim for pair in scope.ties for dim in pair)]
     for node in walk(results):
-        for index, window in enumerate(node.windows if isinstance(node, Product) else ()):
-            axis = geometry(index)
-            reach = (var(window.tap) - 1) * axis.dilation + 1
-            derived[window.convolved] = (
-                var(window.image) + axis.pad_before + axis.pad_after - reach
-            ) // axis.stride + 1
-    # Tied dimensions all take the size of the one that is declared first.
-    order = list(dict.fromkeys([*derived, *declared, *(dim for pair in ties for dim in pair)]))
-    leaders = {dim: dim for dim in order}
-    for pair in ties:
-        leader, follower = sorted((leaders[dim] for dim in pair), key=order.index)
-        leaders = {dim: leader if led_by == follower else led_by for dim, led_by in leaders.items()}
-    tied = {dim: var(leader) for dim, leader in leaders.items() if dim != leader}
-    return {dim: extent.substitute(tied) for dim, extent in derived.items()} | tied
+        used += [*node.dims, *(variables(node.value) if isinstance(node, Extent) else ())]
+    strides = (axis.stride for axis in axes if isinstance(axis.stride, str) and axis.stride not in used)
+    definitions = (*((name, lift(value)) for name, value in fixed.items()), *scope.definitions)
+    dims = tuple(dict.fromkeys(used))
+    return Relations(dims, tuple(dict.fromkeys(strides)), definitions, tuple(scope.ties), tuple(scope.limits))
 
 
-def _with_strides(program: Program) -> Program:
-    """Add the named strides to the free sizes, and check that a `size` line can tell all its names apart."""
-    program = replace(program, free=(*program.free, *program.stride_names))
+def _check_settings_differ(program: Program) -> None:
+    """A `size` line must be able to tell all its names apart."""
     sizes = {*program.free, *program.derived}
     for operand in program.kernel.inputs:
         if operand.axes is None and operand.name in sizes:
@@ -169,4 +183,3 @@ def _with_strides(program: Program) -> Program:
             )
     if program.windows and (clash := sorted({*sizes, *(s.name for s in program.scalars)} & set(GEOMETRY))):
         raise Error(f"{clash[0]} is part of the convolution's geometry", program.kernel.at, "choose another name")
-    return program

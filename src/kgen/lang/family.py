@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kgen.errors import Error, Location
 from kgen.model import syntax
-from kgen.model.syntax import Axis, Call, Expr, FamilyValue, Kernel, Name, Number
+from kgen.model.syntax import Axis, Call, Expr, FamilyValue, Kernel, Name, Number, Select, Subscript
 
 
 def member_count(kernel: Kernel) -> int:
@@ -64,7 +64,7 @@ class _Member:
             families=(),
         )
 
-    def operand(self, operand: syntax.Operand) -> syntax.Operand:
+    def operand(self, operand: syntax.Input) -> syntax.Input:
         return replace(
             operand,
             dtype=self.word(operand.dtype, operand.at),
@@ -84,13 +84,14 @@ class _Member:
         result: list[Axis] = []
         for axis in axes:
             value = self.values.get(axis.dims[0]) if len(axis.dims) == 1 else None
-            if isinstance(value, tuple) and axis.stride is None:
+            if isinstance(value, tuple) and axis.stride is None and not axis.fixed:
                 result += value
             else:
                 dims = (
                     self.dims(axis.dims, axis.at) if len(axis.dims) > 1 else [self.word(d, axis.at) for d in axis.dims]
                 )
-                result.append(replace(axis, dims=tuple(dims)))
+                fixed = (replace(self.setting(x), name=self.word(x.name, x.at)) for x in axis.fixed)
+                result.append(replace(axis, dims=tuple(dims), fixed=tuple(fixed)))
         return tuple(result)
 
     def value(self, value: syntax.Value, at: Location) -> syntax.Value:
@@ -118,7 +119,20 @@ class _Member:
                 return Number(number, at=expr.at)
             case Name(name, dims):
                 return Name(self.word(name, expr.at), dims and self.dims(dims, expr.at), at=expr.at)
-            case Call(function, args, over, to):
-                over, to = over and self.dims(over, expr.at), to and self.dims(to, expr.at)
-                return Call(self.word(function, expr.at), tuple(map(self.expr, args)), over, to, at=expr.at)
+            case Call(function, args, over, to, settings, where):
+                return Call(
+                    self.word(function, expr.at),
+                    tuple(map(self.expr, args)),
+                    over and self.dims(over, expr.at),
+                    to and self.dims(to, expr.at),
+                    tuple(map(self.setting, settings)),
+                    where and self.expr(where),
+                    at=expr.at,
+                )
+            case Select(value, subscripts):
+                return Select(self.expr(value), tuple(map(self.subscript, subscripts)), at=expr.at)
         return expr
+
+    def subscript(self, item: Subscript) -> Subscript:
+        value = self.word(item.value, item.at) if isinstance(item.value, str) else self.expr(item.value)
+        return Subscript(self.word(item.dim, item.at), value, at=item.at)

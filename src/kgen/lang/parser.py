@@ -19,7 +19,7 @@ from kgen.resources import data_dir
 MAX_NESTING = 64
 MAX_STATEMENT = 20_000
 _PARTS = ("operand_type", "output_type", "expr", "value", "options", "row", "variables")
-_CONTINUES_LINE = {",", "=", "|", "+", "-", "*", "/", "<", "<=", ">", ">=", "==", "!=", "\n", ";"}
+_CONTINUES_LINE = {",", "=", "|", "+", "-", "*", "/", "//", "%", "<", "<=", ">", ">=", "==", "!=", "\n", ";"}
 _NESTS = {"(": 1, "[": 1, ")": -1, "]": -1}
 
 
@@ -27,7 +27,7 @@ class _LineJoiner(PostLex):
     always_accept = ("_END",)
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        depth, length, previous = 0, 0, ""
+        depth, length, continues = 0, 0, False
         for token in stream:
             depth += _NESTS.get(token.value, 0)
             if depth > MAX_NESTING:
@@ -36,8 +36,10 @@ class _LineJoiner(PostLex):
             if length > MAX_STATEMENT:
                 cause = f"this statement has more than {MAX_STATEMENT:,} words and signs"
                 raise Error(cause, TEXT.get().locate(token), "split it")
-            if token.type != "_END" or not (depth or previous in _CONTINUES_LINE):
-                previous, length = token.value, 0 if token.type == "_END" else length + 1
+            if token.type != "_END" or not (depth or continues):
+                # By their type, since a tensor may be called `and`.
+                continues = token.value in _CONTINUES_LINE or token.type in ("AND", "OR")
+                length = 0 if token.type == "_END" else length + 1
                 yield token
 
 

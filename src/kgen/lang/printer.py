@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kgen.model import syntax
-from kgen.model.syntax import Axis, Call, Expr, Kernel, Name, Number
+from kgen.model.syntax import Axis, Call, Expr, Kernel, Name, Number, Select, Subscript
 
 _WIDTH = 120
-_BREAKS = re.compile(r"(?<=[,|+*/-]) ")  # the spaces at which the grammar lets a line break
-_COMPARISON, _SUM, _TERM, _FACTOR = range(4)
+_BREAKS = re.compile(r"(?<=[,|+*/%-]) ")  # the spaces at which the grammar lets a line break
+_EITHER, _BOTH, _COMPARISON, _SUM, _TERM, _FACTOR, _ATOM = range(7)
 _BINDING = dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), _COMPARISON)
-_BINDING |= {"+": _SUM, "-": _SUM, "*": _TERM, "/": _TERM}
+_BINDING |= {"or": _EITHER, "and": _BOTH, "+": _SUM, "-": _SUM, **dict.fromkeys(("*", "/", "//", "%"), _TERM)}
 
 
 def print_kernels(kernels: Iterable[Kernel]) -> str:
@@ -53,9 +53,9 @@ def _declarations(kernel: Kernel) -> Iterator[str]:
         default = "" if operand.default is None else f" = {print_value(operand.default)}"
         yield f"{operand.name}: {operand.dtype}{layout}{default}"
     for let in kernel.lets:
-        yield f"let {let.name} = {_expr(let.value)}"
+        yield f"let {let.name} = {print_expr(let.value)}"
     for out in kernel.outputs:
-        yield f"out {out.name}: {out.dtype}{_layout(out.axes)} = {_expr(out.value)}"
+        yield f"out {out.name}: {out.dtype}{_layout(out.axes)} = {print_expr(out.value)}"
     if kernel.math:
         yield f"math {', '.join(mode.name for mode in kernel.math)}"
     if kernel.defaults:
@@ -84,26 +84,40 @@ def _family(family: syntax.Family) -> str:
 
 
 def _layout(axes: tuple[Axis, ...]) -> str:
-    words = (_group(axis.dims or ["1"]) + ("" if axis.stride is None else f" stride {axis.stride}") for axis in axes)
-    return f"[{', '.join(words)}]"
+    return f"[{', '.join(map(_axis, axes))}]"
+
+
+def _axis(axis: Axis) -> str:
+    fixed = {setting.name: _settings([setting]) for setting in axis.fixed}
+    dims = _group([fixed.get(dim, dim) for dim in axis.dims] or ["1"])
+    return dims if axis.stride is None else f"{dims} stride {axis.stride}"
 
 
 def _settings(settings: Iterable[syntax.Setting]) -> str:
     return ", ".join(f"{setting.name}={print_value(setting.value)}" for setting in settings)
 
 
-def _expr(expr: Expr, context: int = _COMPARISON) -> str:
+def print_expr(expr: Expr, context: int = _EITHER) -> str:
     """In brackets, if it binds less tightly than its context."""
     match expr:
         case Number(value):
-            return str(value)
+            return f"({value})" if context == _ATOM else str(value)
         case Name(name, dims):
             return name if dims is None else f"{name}[{', '.join(dims)}]"
-        case Call(symbol, (left, right)) if symbol in _BINDING:
+        case Select(value, subscripts):
+            return f"{print_expr(value, _ATOM)}[{', '.join(map(_subscript, subscripts))}]"
+        case Call(symbol, (left, right), None, None, (), None) if symbol in _BINDING:
             binding = _BINDING[symbol]
-            text = f"{_expr(left, max(binding, _SUM))} {symbol} {_expr(right, binding + 1)}"
+            first = print_expr(left, binding + (binding == _COMPARISON))
+            text = f"{first} {symbol} {print_expr(right, binding + 1)}"
             return f"({text})" if binding < context else text
-        case Call("neg", (Name() | Call() as operand,), None, None):
-            return f"-{_expr(operand, _FACTOR)}"
+        case Call("neg", (Name() | Call() | Select() as operand,), None, None, (), None) if context < _ATOM:
+            return f"-{print_expr(operand, _FACTOR)}"
+    arguments = [*map(print_expr, expr.args), *([_settings(expr.settings)] if expr.settings else [])]
     clauses = "".join(f" {word} {', '.join(dims)}" for word, dims in (("over", expr.over), ("to", expr.to)) if dims)
-    return f"{expr.function}({', '.join(map(_expr, expr.args))}{clauses})"
+    where = f" where {print_expr(expr.where)}" if expr.where else ""
+    return f"{expr.function}({', '.join(arguments)}{clauses}{where})"
+
+
+def _subscript(item: Subscript) -> str:
+    return f"{item.dim} to {item.value}" if isinstance(item.value, str) else f"{item.dim}={print_expr(item.value)}"

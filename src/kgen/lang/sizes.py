@@ -9,12 +9,13 @@ from kgen.errors import Error, raise_all
 from kgen.lang.checker import constant
 from kgen.lang.printer import print_value
 from kgen.model import syntax
-from kgen.model.problem import Problem, bind, check_setting
+from kgen.model.problem import Problem, bind, check_setting, contents_of
 from kgen.model.program import Program
 from kgen.symbolic import product
 
 _DEFAULT_ELEMENTS = 1 << 20  # in the largest tensor
 _DEFAULT_TAPS = 3
+_DEFAULT_TOP = 8
 
 
 def problems_of(program: Program) -> list[Problem]:
@@ -47,7 +48,7 @@ def _problem(program: Program, size: syntax.Size) -> Problem:
     defaults = {setting.name: constant(setting.value) for setting in program.kernel.defaults}
     sizes, scalars = bind(program, {**stand_ins, **defaults, **given})
     name = f"{program.name}[{','.join(f'{key}=' + print_value(value, ',') for key, value in given.items())}]"
-    return Problem(name, program, sizes, scalars, size.repeat, size.at)
+    return Problem(name, program, sizes, scalars, size.repeat, size.at, contents_of(program, defaults | given, sizes))
 
 
 def _settings(program: Program, settings: Sequence[syntax.Setting]) -> dict[str, syntax.Value]:
@@ -70,6 +71,7 @@ def _default_size(program: Program) -> syntax.Size:
     taps = {window.tap for window in program.windows}
     given = {setting.name: setting.value for setting in program.kernel.defaults}
     sizes = {name: _DEFAULT_TAPS if name in taps else extent for name in (*program.free, *program.derived)}
+    sizes |= {rule.left.name: min(extent, _DEFAULT_TOP) for rule in program.rules if not rule.equal}
     sizes |= {name: value for name, value in given.items() if name in sizes and isinstance(value, int)}
     for tensor in program.tensors.values():
         for index, axis in reversed(list(enumerate(tensor.axes))):

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kgen.errors import Error, Location, suggest
-from kgen.model.program import Program, Scalar, Tensor, geometry
+from kgen.model.graph import shared_geometry
+from kgen.model.program import GEOMETRY, Program, Scalar, Tensor
 from kgen.model.syntax import Value
 from kgen.symbolic import Values
 
-GEOMETRY = ("stride", "pad", "dilation")
+Contents = Mapping[str, tuple[int, ...]]  # by integer tensor: one value for all its elements, or those of its last axis
 MAX_ELEMENTS = 1 << 48  # keeps every byte offset, and products of a few sizes, inside 64 bits
 
 
@@ -21,6 +22,7 @@ class Problem:
     scalars: Mapping[str, int | float]
     repeat: int
     at: Location
+    contents: Contents = field(default_factory=dict)  # what some tensors hold when it is timed
 
 
 def bind(program: Program, given: Mapping[str, Value]) -> tuple[dict[str, int], dict[str, int | float]]:
@@ -31,23 +33,45 @@ def bind(program: Program, given: Mapping[str, Value]) -> tuple[dict[str, int], 
     if missing := [name for name in program.free if name not in settings]:
         raise Error(f"no size is given for {', '.join(missing)}", hint=f"add {missing[0]}=...")
     sizes = {name: _whole(name, settings[name], 0) for name in program.free}
-    sizes |= geometry_values(len(program.windows), settings)
+    sizes |= geometry_values(program.spatial_rank, settings)
     sizes = complete(program, sizes)
     for name in program.derived:
         if settings.get(name, sizes[name]) != sizes[name]:
-            raise Error(f"{name} follows from the other sizes and is {sizes[name]}", hint=f"leave {name} out")
+            why = "is fixed at" if program.derived[name].is_const else "follows from the other sizes and is"
+            raise Error(f"{name} {why} {sizes[name]}", hint=f"leave {name} out")
     return sizes, {s.name: scalar_value(s, settings.get(s.name, s.default)) for s in program.scalars}
 
 
+def keywords_of(program: Program) -> list[str]:
+    """The sizes and scalars that a `size` line or a call may set."""
+    derived = (name for name in program.derived if "." not in name)
+    return [*program.free, *derived, *(s.name for s in program.scalars), *program.geometry_settings]
+
+
+def _fillable(program: Program) -> list[Tensor]:
+    keywords = keywords_of(program)
+    return [tensor for tensor in program.inputs if not tensor.dtype.is_float and tensor.name not in keywords]
+
+
+def contents_of(program: Program, settings: Mapping[str, Value], sizes: Values) -> Contents:
+    contents = {}
+    for tensor in (tensor for tensor in _fillable(program) if tensor.name in settings):
+        name, dtype, given = tensor.name, tensor.dtype, settings[tensor.name]
+        items = given if isinstance(given, tuple) else (given,)
+        contents[name] = tuple(x for x in items if isinstance(x, int) and dtype.lowest <= x <= dtype.largest)
+        if len(contents[name]) < len(items):
+            raise Error(f"{name} cannot hold {given!r}", hint=f"give whole numbers that {dtype} holds")
+        if len(items) not in (1, length := tensor.shape[-1](sizes) if tensor.shape else 1):
+            raise Error(f"{name} is given {len(items)} values, and its last axis has {length}", hint="give one, or all")
+    return contents
+
+
 def check_setting(program: Program, name: str) -> None:
-    known = [
-        *program.free,
-        *program.derived,
-        *(s.name for s in program.scalars),
-        *(GEOMETRY if program.windows else ()),
-    ]
+    known = [*keywords_of(program), *(tensor.name for tensor in _fillable(program))]
     if name not in known:
         hint = "end the `size` line with `repeat N`, with no comma or =" if name == "repeat" else suggest(name, known)
+        if name in GEOMETRY and program.windows:
+            hint = f"every window here has its own {name}; leave one of the two out"
         raise Error(f"{program.name} has no size or scalar called {name}", hint=hint)
 
 
@@ -63,6 +87,8 @@ def complete(program: Program, free: Values) -> dict[str, int]:
                 f"the padded {window.image}={sizes[window.image]}",
                 hint="give a larger image, more padding or less dilation",
             )
+    for rule in program.rules:
+        rule.check(sizes)
     for tensor in program.tensors.values():
         if max([tensor.span(sizes), *(sizes[dim] for dim in tensor.dims)]) > MAX_ELEMENTS:
             raise Error(f"{tensor.name} is too large", hint="the limit is 2^48 elements")
@@ -107,7 +133,7 @@ def geometry_values(rank: int, settings: Mapping[str, Value]) -> dict[str, int]:
 
     sizes = {}
     for index in range(rank):
-        names, pad = geometry(index), each_axis("pad", 0)[index]
+        names, pad = shared_geometry(index), each_axis("pad", 0)[index]
         sides = pad if isinstance(pad, tuple) else (pad, pad)
         if len(sides) != 2:
             raise Error("an axis is padded on two sides", hint="write pad=((before, after), ...)")

@@ -1,13 +1,17 @@
 """A checked kernel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import Any
 
 from kgen.model import syntax
-from kgen.model.graph import Load, Node, Product, Window, walk
+from kgen.model.graph import Load, Node, Product, Unfold, Window, walk
+from kgen.model.relations import Relations, Rule, Solution, solve
 from kgen.symbolic import ONE, Int, lift, minimum, product, total, var
 from kgen.tables.dtypes import DType
+
+GEOMETRY = ("stride", "pad", "dilation")
 
 
 @dataclass(frozen=True)
@@ -74,34 +78,44 @@ class Scalar:
     default: int | float | None
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """The variables that hold one window's geometry. No name of a user's has a dot."""
-
-    stride: Int
-    dilation: Int
-    pad_before: Int
-    pad_after: Int
-
-
-def geometry(index: int) -> Geometry:
-    return Geometry(*(var(f"{name}.{index}") for name in ("stride", "dilation", "pad_before", "pad_after")))
-
-
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A whole kernel, or one region of it."""
+
     kernel: syntax.Kernel  # one member of its family
     inputs: tuple[Tensor, ...]
     scalars: tuple[Scalar, ...]
     outputs: tuple[Tensor, ...]
     results: tuple[Node, ...]  # one for each output, of that output's type
     math: frozenset[str]
-    free: tuple[str, ...]  # the dimensions and strides that a problem must give
-    derived: Mapping[str, Int]  # the other dimensions, each in terms of those before it
+    relations: Relations
+    labels: Mapping[Node, str] = field(default_factory=dict)  # what the user calls a value: a `let` or an output
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Arguments first, so that pickling never has to recurse down a deep graph."""
+        return {"nodes": self.nodes} | {f.name: getattr(self, f.name) for f in fields(self)} | {"labels": {}}
 
     @property
     def name(self) -> str:
         return self.kernel.name
+
+    @cached_property
+    def _solution(self) -> Solution:
+        return solve(self.relations)
+
+    @property
+    def free(self) -> tuple[str, ...]:
+        """The dimensions and strides that a problem must give."""
+        return self._solution.free
+
+    @property
+    def derived(self) -> Mapping[str, Int]:
+        """The other dimensions, each in terms of those before it."""
+        return self._solution.derived
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._solution.rules
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -115,15 +129,39 @@ class Program:
     def products(self) -> tuple[Product, ...]:
         return tuple(node for node in self.nodes if isinstance(node, Product))
 
-    @property
+    @cached_property
     def windows(self) -> tuple[Window, ...]:
-        return max((node.windows for node in self.products), key=len, default=())
+        return tuple(dict.fromkeys(window for node in self._sliding for window in node.windows))
 
     @cached_property
+    def _sliding(self) -> list[Product | Unfold]:
+        return [node for node in self.nodes if isinstance(node, Product | Unfold) and node.windows]
+
+    @cached_property
+    def open_geometry(self) -> Mapping[str, tuple[str, Window]]:
+        """The variables of geometry that a problem sets, each with its part of a `Geometry` and a window it is of."""
+        found: dict[str, tuple[str, Window]] = {}
+        for window in self.windows:
+            for part, variable in vars(window.geometry).items():
+                if variable.name not in self.derived:
+                    found.setdefault(variable.name, (part, window))
+        return found
+
+    @cached_property
+    def geometry_settings(self) -> tuple[str, ...]:
+        """Those of stride, pad and dilation that some window leaves to the problem."""
+        return tuple(name for name in GEOMETRY if any(part.startswith(name) for part, _ in self.open_geometry.values()))
+
+    @property
+    def spatial_rank(self) -> int:
+        """How many axes those settings have."""
+        is_open = self.open_geometry.__contains__
+        followers = (x for x in self._sliding if any(is_open(v.name) for v in vars(x.windows[0].geometry).values()))
+        return max((len(node.windows) for node in followers), default=0)
+
+    @property
     def stride_names(self) -> tuple[str, ...]:
-        names = (axis.stride for tensor in self.tensors.values() for axis in tensor.axes)
-        dims = {dim for tensor in self.tensors.values() for dim in tensor.dims}
-        return tuple(dict.fromkeys(name for name in names if isinstance(name, str) and name not in dims))
+        return self.relations.strides
 
     @cached_property
     def loaded(self) -> frozenset[str]:

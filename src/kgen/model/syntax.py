@@ -36,9 +36,34 @@ class Call(Located):
     args: tuple[Expr, ...]
     over: tuple[str, ...] | None = None
     to: tuple[str, ...] | None = None
+    settings: tuple[Setting, ...] = ()  # a window's own geometry
+    where: Expr | None = None
 
 
-Expr = Number | Name | Call
+@dataclass(frozen=True)
+class Subscript(Located):
+    """`i to j`, whose value is the new name, or `i=...`, whose value is the position."""
+
+    dim: str
+    value: str | Expr
+
+
+@dataclass(frozen=True)
+class Select(Located):
+    """A value with some of its dimensions renamed or picked."""
+
+    value: Expr
+    subscripts: tuple[Subscript, ...]
+
+
+Expr = Number | Name | Call | Select
+
+
+def parts_of(expr: Expr) -> list[Expr]:
+    """The expressions directly inside one."""
+    if isinstance(expr, Select):
+        return [expr.value, *(item.value for item in expr.subscripts if not isinstance(item.value, str))]
+    return [*expr.args, *([expr.where] if expr.where else [])] if isinstance(expr, Call) else []
 
 
 @dataclass(frozen=True)
@@ -47,10 +72,11 @@ class Axis(Located):
 
     dims: tuple[str, ...]
     stride: str | int | None = None  # in elements; dense if None
+    fixed: tuple[Setting, ...] = ()  # the sizes that it gives to some of its dimensions
 
 
 @dataclass(frozen=True)
-class Operand(Located):
+class Input(Located):
     """An input. A scalar has no `axes`, and may have a default."""
 
     name: str
@@ -125,7 +151,7 @@ class Family(Located):
 @dataclass(frozen=True)
 class Kernel(Located):
     name: str
-    inputs: tuple[Operand, ...]
+    inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     lets: tuple[Let, ...] = ()
     math: tuple[Name, ...] = ()

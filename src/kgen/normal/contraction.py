@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from kgen.errors import Unsupported
-from kgen.model.graph import Load, Node, Product, Reduce, uncast, walk
+from kgen.model.graph import Node, uncast, walk
 from kgen.model.program import Program
+from kgen.normal.leaves import addressed
 from kgen.normal.loops import Access, Dimensions, Group, Merger, innermost
+from kgen.normal.precision import operand_types
 from kgen.symbolic import ONE, Int, Values
-from kgen.tables.dtypes import BF16, F16, S8, DType
+from kgen.tables.dtypes import DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +23,14 @@ class Operand:
     @property
     def plain(self) -> Access | None:
         """The access, if the operand can be copied from memory as it is."""
-        return self.loads.get(self.value) if self.value.dtype == self.dtype else None
+        access = self.loads.get(self.value)
+        return access if access and access.is_affine and access.dtype == self.dtype else None
 
     @property
     def main(self) -> Access | None:
         """The access that moves the most data."""
-        return max(self.loads.values(), key=lambda access: len(access.offset.coefficients), default=None)
+        in_memory = (access for access in self.loads.values() if not access.counts)
+        return max(in_memory, key=lambda access: len(access.offset.coefficients), default=None)
 
     def mapped(self, change: Callable[[Access], Access]) -> Operand:
         return replace(self, loads={node: change(access) for node, access in self.loads.items()})
@@ -71,14 +74,11 @@ class Contraction:
 
 
 def matmul_form(program: Program, sizes: Values) -> Contraction:
-    product = sole_product(program)
+    dimensions = Dimensions.of(program, sizes)
+    found = addressed(program, program.results, dimensions, sizes)
+    program = replace(program, results=found.results)
+    (product,), kept = program.products, program.outputs[0].dims
     a, b = product.args
-    dimensions = Dimensions([*program.outputs[0].dims, *product.over], sizes)
-    accesses = {n: dimensions.access(program.tensors[n.tensor], n.dims) for n in program.nodes if isinstance(n, Load)}
-    stores = tuple(dimensions.access(tensor, tensor.dims) for tensor in program.outputs)
-    kept = program.outputs[0].dims
-    if set(kept) & set(product.over):
-        raise Unsupported("an output cannot have a dimension that the matmul sums", hint="rename it with x[m, j]")
     # k runs in the order of the operand that moves more data.
     larger = max((a, b), key=lambda node: len(node.dims))
     return assemble(
@@ -87,21 +87,10 @@ def matmul_form(program: Program, sizes: Values) -> Contraction:
         m=dimensions.group(dim for dim in kept if dim in a.dims and dim not in b.dims),
         n=dimensions.group(dim for dim in kept if dim in b.dims and dim not in a.dims),
         k=dimensions.group(dim for dim in larger.dims if dim in product.over),
-        accesses=(accesses, accesses, accesses),
-        stores=stores,
-        conditions=dimensions.conditions,
+        accesses=(found.leaves, found.leaves, found.leaves),
+        stores=tuple(dimensions.access(tensor, tensor.dims) for tensor in program.outputs),
+        conditions=found.conditions,
     )
-
-
-def sole_product(program: Program) -> Product:
-    """The program's product, if the program is that product with elementwise work around it."""
-    if len(program.products) > 1:
-        raise Unsupported("a kernel has at most one matmul or convolution", hint="split it into two kernels")
-    if any(isinstance(node, Reduce) for node in program.nodes):
-        raise Unsupported("a reduction cannot be fused with a product", hint="split it into two kernels")
-    if len({frozenset(tensor.dims) for tensor in program.outputs}) > 1:
-        raise Unsupported("the outputs of a product must all have the same dimensions")
-    return program.products[0]
 
 
 def assemble(
@@ -111,7 +100,7 @@ def assemble(
     m: Group,
     n: Group,
     k: Group,
-    accesses: tuple[Mapping[Load, Access], ...],  # as a, b and the epilogue see them
+    accesses: tuple[Mapping[Node, Access], ...],  # as a, b and the epilogue see them
     stores: tuple[Access, ...],
     conditions: tuple[Int, ...],
 ) -> Contraction:
@@ -120,13 +109,12 @@ def assemble(
     values = [uncast(arg) for arg in product.args]
     parts = [walk(values[:1]), walk(values[1:]), walk(program.results, stop=lambda node: node is product)]
     loads: list[dict[Node, Access]] = [
-        {node: seen[node] for node in part if isinstance(node, Load)}
-        for part, seen in zip(parts, accesses, strict=True)
+        {node: seen[node] for node in part if node in seen} for part, seen in zip(parts, accesses, strict=True)
     ]
     merger = Merger([*(access for part in loads for access in part.values()), *stores])
     batch, m, n, k = map(merger.group, (batch, m, n, k))
     a, b, extras = ({node: merger.access(access) for node, access in part.items()} for part in loads)
-    a_type, b_type = _operand_types(values[0].dtype, values[1].dtype, product.dtype)
+    a_type, b_type = operand_types(product)
     form = Contraction(
         *(batch, m, n, k),
         Operand(values[0], a_type, a),
@@ -136,15 +124,3 @@ def assemble(
         program.math,
     )
     return form.transposed() if form.epilogue.stores[0].stride(innermost(m)) == ONE else form
-
-
-def _operand_types(a: DType, b: DType, accumulator: DType) -> tuple[DType, DType]:
-    """The narrowest types that hold the operands exactly and that hardware multiplies with each other."""
-    if accumulator.bits == 32:
-        a, b = (S8 if dtype.is_packed else dtype for dtype in (a, b))
-        if a.bits == b.bits == 8 and a.is_float == b.is_float and "bool" not in (a.kind, b.kind):
-            return a, b
-        for half in (F16, BF16) if accumulator.is_float else ():
-            if half.holds(a) and half.holds(b):
-                return half, half
-    return accumulator, accumulator

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 from kgen.errors import Unsupported
-from kgen.model.graph import Load, Node, Product, uncast
-from kgen.model.program import Program, Tensor, geometry
-from kgen.normal.contraction import Contraction, Epilogue, Operand, assemble, sole_product
+from kgen.model.graph import Node, Product, uncast
+from kgen.model.program import Program
+from kgen.normal.contraction import Contraction, Epilogue, Operand, assemble
+from kgen.normal.leaves import addressed
 from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, extent_of, substituted
-from kgen.normal.windows import MAX_PADDED, Axis, Slide, slide
+from kgen.normal.windows import MAX_PADDED, Slide, SlidingAxis, slide
 from kgen.symbolic import ONE, Values
 
 _MAX_PHASES = 1 << 20
@@ -27,7 +28,7 @@ class Sliding:
     images: Group
     channels: Group  # the image's own
     filters: Group  # the channels that the image lacks
-    axes: tuple[Axis, ...]  # slowest first
+    axes: tuple[SlidingAxis, ...]  # slowest first
     image: Operand  # addressed by position, with no guards
     other: Operand  # the filter, addressed by its own taps; in backward weight, the gradient
     epilogue: Epilogue
@@ -51,25 +52,20 @@ class Convolution(Contraction):
 
 
 def convolution_form(program: Program, sizes: Values) -> Contraction:
-    """A `Convolution`, or a plain contraction if no window slides."""
-    product = sole_product(program)
-    (image, other), kept = product.args, program.outputs[0].dims
+    """A `Convolution`, or a plain contraction if no window slides, or an operand's positions are worked out."""
+    dimensions = Dimensions.of(program, sizes)
+    found = addressed(program, program.results, dimensions, sizes)
+    program = replace(program, results=found.results)
+    (product,), kept = program.products, program.outputs[0].dims
+    image, other = product.args
     spatial = {dim for window in product.windows for dim in (window.image, window.tap, window.convolved)}
-    if set(kept) & set(product.over):
-        raise Unsupported("an output cannot have a dimension that the convolution sums")
-    backward_data = product.kind == "conv_bwd_data"
-    slides = [slide(window, geometry(i), sizes, backward_data) for i, window in enumerate(product.windows)]
+    slides = [slide(window, sizes, backward_data=product.kind == "conv_bwd_data") for window in product.windows]
     if not all(condition(sizes) for one in slides for condition in one.conditions):
         raise Unsupported(f"a padded image has at most 2^{MAX_PADDED.bit_length() - 1} pixels along an axis")
     if extent_of(tuple(loop for one in slides for loop in one.axis.phases))(sizes) > _MAX_PHASES:
         raise Unsupported(f"in backward data the strides multiply to at most {_MAX_PHASES:,}")
-    dimensions = Dimensions([*kept, *image.dims, *other.dims], sizes)
-    loads = {
-        node: _access(program.tensors[node.tensor], node.dims, dimensions, slides)
-        for node in program.nodes
-        if isinstance(node, Load)
-    }
-    stores = tuple(_access(tensor, tensor.dims, dimensions, slides) for tensor in program.outputs)
+    loads = {node: _slid(access, node.dims, dimensions, slides) for node, access in found.leaves.items()}
+    stores = tuple(_slid(dimensions.access(x, x.dims), x.dims, dimensions, slides) for x in program.outputs)
 
     axes = tuple(one.axis for one in slides)
     batch, m, n, k = _groups(program, product, dimensions, slides)
@@ -85,9 +81,10 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
             loads,
         ),
         stores=stores,
-        conditions=(*dimensions.conditions, *(condition for one in slides for condition in one.conditions)),
+        conditions=(*found.conditions, *(condition for one in slides for condition in one.conditions)),
     )
-    if all(axis.is_pointwise for axis in axes):
+    is_affine = all(access.is_affine for operand in (form.a, form.b) for access in operand.loads.values())
+    if all(axis.is_pointwise for axis in axes) or not is_affine:
         return form
 
     def loops(dims: Iterable[str], in_image: bool, in_other: bool) -> Group:
@@ -115,26 +112,31 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
     return Convolution(**{field.name: getattr(form, field.name) for field in fields(form)}, sliding=sliding)
 
 
-def through_window(access: Access, axes: Sequence[Axis]) -> Access:
+def through_window(access: Access, axes: Sequence[SlidingAxis]) -> Access:
     """An access of the image by pixel and tap. Where a phase lacks a tap both operands are 0, as 0 * NaN is NaN."""
-    offset = substituted(access.offset, {axis.position: axis.place for axis in axes})
+    places = {axis.position: axis.place for axis in axes}
     guards = [guard for axis in axes for guard in (*axis.guards, *axis.tap_guards)]
-    return replace(access, offset=offset, guards=_without_units(guards))
+    return replace(access.mapped(lambda affine: substituted(affine, places)), guards=_without_units(guards))
 
 
-def through_filter(access: Access, axes: Sequence[Axis]) -> Access:
+def through_filter(access: Access, axes: Sequence[SlidingAxis]) -> Access:
     """An access of the filter by tap and phase."""
-    offset = substituted(access.offset, {axis.source: axis.in_filter for axis in axes})
-    return replace(access, offset=offset, guards=_without_units(guard for axis in axes for guard in axis.tap_guards))
+    taps = {axis.source: axis.in_filter for axis in axes}
+    guards = [guard for axis in axes for guard in axis.tap_guards]
+    return replace(access.mapped(lambda affine: substituted(affine, taps)), guards=_without_units(guards))
 
 
-def _access(tensor: Tensor, dims: Sequence[str], dimensions: Dimensions, slides: Sequence[Slide]) -> Access:
-    access = dimensions.access(tensor, dims)
+def _slid(access: Access, dims: Sequence[str], dimensions: Dimensions, slides: Sequence[Slide]) -> Access:
+    """An access of a value with these dimensions, in terms of the windows' loops."""
     known = {name: value for one in slides for name, value in one.known.items()}
     indices = {dimensions.loops[dim]: x for one in slides for dim, x in one.indices.items() if dim in dimensions.loops}
-    strides = {loop: stride.substitute(known) for loop, stride in access.offset.coefficients.items()}
+
+    def change(affine: Affine) -> Affine:
+        strides = {loop: stride.substitute(known) for loop, stride in affine.coefficients.items()}
+        return substituted(Affine(strides, affine.constant), indices)
+
     guards = [guard for one in slides for dim in dims for guard in one.guards.get(dim, ())]
-    return replace(access, offset=substituted(Affine(strides), indices), guards=_without_units(guards))
+    return replace(access.mapped(change), guards=_without_units(guards))
 
 
 def _without_units(guards: Iterable[Guard]) -> tuple[Guard, ...]:

@@ -1,16 +1,15 @@
 """Writes each reduction in terms of folds: small states that take values one at a time, and merge with each other."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from kgen.model.graph import Apply, Cast, Const, Node, Reduce, walk
+from kgen.model.build import apply, cast, constant, extent, index
+from kgen.model.graph import Node, Reduce, rewrite
 from kgen.symbolic import Int
-from kgen.tables.dtypes import BOOL, S32, DType
-from kgen.tables.functions import FUNCTIONS, Function
+from kgen.tables.dtypes import S32, DType
+from kgen.tables.functions import Function
 
-N = TypeVar("N", bound=Node)
 NOWHERE = int(S32.largest)  # the position of a search that has found nothing
 
 # `library/reductions.cuh` defines these for the device. No spec can call them.
@@ -19,19 +18,7 @@ _EXP = Function("fast_exp", "x", "fast_exp(x)", lambda xp, x: xp.exp(x))
 _RECIPROCAL = Function("fast_reciprocal", "x", "fast_reciprocal(x)", lambda xp, x: 1 / x)
 
 
-@dataclass(frozen=True, eq=False)
-class Position(Node):
-    """An index that is an affine function of the loops. Its access has no buffer."""
-
-    over: tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Extent(Node):
-    value: Int
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Fold(Node):
     """A state of `library/reductions.cuh`. Only a `Member` reads it."""
 
@@ -42,111 +29,138 @@ class Fold(Node):
     def type_of(self, member: str) -> DType:
         return S32 if member == "index" else self.dtype
 
+    @property
+    def members(self) -> dict[str, Node]:
+        return {name: Member(self.type_of(name), (), (self,), name) for name, _ in self.start}
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Member(Node):
     name: str
 
 
-class Rewriter:
-    """Rebuilds graphs from the leaves up. Equal nodes come out as one, so that a mean is found once for two uses."""
+def _fold(kind: str, *args: Node, **start: float) -> dict[str, Node]:
+    return Fold(args[0].dtype, (), args, kind, tuple(start.items())).members
 
-    def __init__(self, rule: Callable[["Rewriter", Node], Node], known: Mapping[Node, Node] | None = None) -> None:
-        """`rule` changes a node whose arguments have been rebuilt. `known` has nodes that are simply replaced."""
-        self._rule = rule
-        self._made: dict[tuple[Any, ...], Any] = {}
-        self._results = dict(known or {})
 
-    def __call__(self, root: Node) -> Node:
-        for node in walk([root], stop=self._results.__contains__):
-            if node not in self._results:
-                args = tuple(self._results[arg] for arg in node.args)
-                rebuilt = self.shared(replace(node, args=args)) if args or isinstance(node, Extent) else node
-                self._results[node] = self._rule(self, rebuilt)
-        return self._results[root]
+def _total(x: Node) -> Node:
+    return _fold("Total", x, value=0)["value"]
 
-    def shared(self, node: N) -> N:
-        details = (repr(getattr(node, field.name)) for field in fields(node) if field.name not in ("dims", "args"))
-        found: N = self._made.setdefault((type(node), node.args, *details), node)
-        return found
 
-    def apply(self, function: str | Function, *args: Node) -> Node:
-        function = FUNCTIONS[function] if isinstance(function, str) else function
-        if function.name == "where":
-            args = (self.shared(Cast(args[-1].dtype, (), args[:1])), *args[1:])
-        return self.shared(Apply(BOOL if function.kind == "test" else args[-1].dtype, (), args, function))
+@dataclass(frozen=True)
+class _Row:
+    """What one reduction takes in."""
 
-    def constant(self, value: float, dtype: DType) -> Node:
-        return self.shared(Const(dtype, (), (), value))
+    node: Reduce
+    length: Int
 
-    def fold(self, kind: str, *args: Node, **start: float) -> dict[str, Node]:
-        return self.members(Fold(args[0].dtype, (), args, kind, tuple(start.items())))
+    @property
+    def x(self) -> Node:
+        return self.node.args[0]
 
-    def members(self, fold: Fold) -> dict[str, Node]:
-        fold = self.shared(fold)
-        return {name: self.shared(Member(fold.type_of(name), (), (fold,), name)) for name, _ in fold.start}
+    @property
+    def is_masked(self) -> bool:
+        return len(self.node.args) > 1
+
+    def members(self, x: Node, others: float) -> Node:
+        """`x`, with another value wherever the mask leaves an element out."""
+        return apply("where", self.node.args[1], x, constant(others, x.dtype)) if self.is_masked else x
 
     def total(self, x: Node) -> Node:
-        return self.fold("Total", x, value=0)["value"]
+        return _total(self.members(x, 0))
 
-    def mean(self, x: Node, count: Int) -> Node:
-        return self.apply("/", self.total(x), self.shared(Extent(x.dtype, (), (), count)))
-
-
-def folded(graph: Rewriter, node: Reduce, count: Int) -> Node:
-    """A reduction of `count` elements, by folds that all need just one sweep."""
-    name, (x,) = node.reduction.name, node.args
-    if name == "nansum" and x.dtype.is_float:
-        x = graph.apply("where", graph.apply("isnan", x), graph.constant(0, x.dtype), x)
-    if name in ("sum", "nansum"):
-        return graph.total(x)
-    if name == "mean":
-        return graph.mean(x, count)
-    if name == "norm2":
-        return graph.apply("sqrt", graph.total(graph.apply("*", x, x)))
-    if name == "var":
-        squares = graph.fold("Moments", x, count=0, origin=0, mean=0, squares=0)["squares"]
-        return graph.apply("/", squares, graph.shared(Extent(x.dtype, (), (), count)))
-    return _softmax(graph, name, x) if node.reduction.keeps_dims else _selection(graph, node, x)
+    def per_member(self, total: Node) -> Node:
+        if self.is_masked:
+            return apply("/", total, cast(_total(cast(self.node.args[1], S32)), total.dtype))
+        return apply("/", total, extent(self.length, total.dtype))
 
 
-def _softmax(graph: Rewriter, name: str, x: Node) -> Node:
-    state = graph.fold("Exponentials", x, peak=x.dtype.lowest, total=0)
+def _nansum(row: _Row) -> Node:
+    x = row.x
+    return row.total(apply("where", apply("isnan", x), constant(0, x.dtype), x) if x.dtype.is_float else x)
+
+
+def _mean(row: _Row) -> Node:
+    return row.per_member(row.total(row.x))
+
+
+def _var(row: _Row) -> Node:
+    if row.is_masked:
+        return row.per_member(row.total(apply("square", apply("-", row.x, _mean(row)))))
+    return row.per_member(_fold("Moments", row.x, count=0, origin=0, mean=0, squares=0)["squares"])
+
+
+def _exponentials(x: Node) -> dict[str, Node]:
+    return _fold("Exponentials", x, peak=x.dtype.lowest, total=0)
+
+
+def _softmax(row: _Row) -> Node:
+    state = _exponentials(x := row.members(row.x, -math.inf))
     # An infinite peak makes the whole row NaN.
-    total = graph.apply("+", state["total"], graph.apply("-", state["peak"], state["peak"]))
-    shifted = graph.apply(_DIFFERENCE, x, state["peak"])
-    if name == "log_softmax":
-        return graph.apply("-", shifted, graph.apply("log", total))
-    return graph.apply("*", graph.apply(_EXP, shifted), graph.apply(_RECIPROCAL, total))
+    total = apply("+", state["total"], apply("-", state["peak"], state["peak"]))
+    shifted = apply(_DIFFERENCE, x, state["peak"])
+    if row.node.reduction.name == "log_softmax":
+        return row.members(apply("-", shifted, apply("log", total)), -math.inf)
+    return row.members(apply("*", apply(_EXP, shifted), apply(_RECIPROCAL, total)), 0)
 
 
-def _selection(graph: Rewriter, node: Reduce, x: Node) -> Node:
-    name, dtype = node.reduction.name, x.dtype
-    skips_nan, least = name.startswith("nan") and dtype.is_float, name.endswith("min")
+def _logsumexp(row: _Row) -> Node:
+    state = _exponentials(row.members(row.x, -math.inf))
+    peak, endless = state["peak"], constant(math.inf, row.x.dtype)
+    return apply(
+        "where", apply("==", apply("abs", peak), endless), peak, apply("+", peak, apply("log", state["total"]))
+    )
+
+
+def _selection(row: _Row) -> Node:
+    x, reduction, dtype = row.x, row.node.reduction, row.x.dtype
+    skips_nan, least = reduction.name.startswith("nan") and dtype.is_float, reduction.name.endswith("min")
     kind = ("Least" if least else "Greatest") + "Number" * skips_nan
     start = (math.inf if least else -math.inf) if dtype.is_float else dtype.largest if least else dtype.lowest
-    if name.endswith("amax"):
-        x, start = graph.apply("abs", x), 0
-    if node.reduction.kind != "index":
-        return graph.fold(kind, x, value=math.nan if skips_nan else start)["value"]
-    position = graph.shared(Position(S32, (), (), node.over))
-    index = graph.fold(f"PlaceOf{kind}", x, position, value=start, index=NOWHERE)["index"]
-    return graph.apply("where", graph.apply("==", index, graph.constant(NOWHERE, S32)), graph.constant(0, S32), index)
+    if reduction.name.endswith("amax"):
+        x, start = apply("abs", x), 0
+    if reduction.kind != "index":
+        start = math.nan if skips_nan else start
+        return _fold(kind, row.members(x, start), value=start)["value"]
+    position = row.members(index(*row.node.over, dtype=S32), NOWHERE)
+    found = _fold(f"PlaceOf{kind}", row.members(x, start), position, value=start, index=NOWHERE)["index"]
+    return apply("where", apply("==", found, constant(NOWHERE, S32)), constant(0, S32), found)
 
 
-def in_two_sweeps(count: Int) -> Rewriter:
+_RULES: dict[str, Callable[[_Row], Node]] = {
+    "sum": lambda row: row.total(row.x),
+    "nansum": _nansum,
+    "mean": _mean,
+    "var": _var,
+    "norm2": lambda row: apply("sqrt", row.total(apply("*", row.x, row.x))),
+    "softmax": _softmax,
+    "log_softmax": _softmax,
+    "logsumexp": _logsumexp,
+}
+
+
+def folded(roots: Iterable[Node], length: Int) -> tuple[Node, ...]:
+    """With each reduction, of rows of this length, as folds."""
+
+    def rule(node: Node) -> Node:
+        return _RULES.get(node.reduction.name, _selection)(_Row(node, length)) if isinstance(node, Reduce) else node
+
+    return rewrite(roots, rule)
+
+
+def in_two_sweeps(roots: Iterable[Node], length: Int) -> tuple[Node, ...]:
     """For a row that stays on the chip: finding the centre or the peak first takes fewer instructions."""
 
-    def rule(graph: Rewriter, node: Node) -> Node:
+    def rule(node: Node) -> Node:
         if not isinstance(node, Member) or not isinstance(fold := node.args[0], Fold) or fold.merges:
             return node
         x = fold.args[0]
         if fold.kind == "Moments":
-            distance = graph.apply("-", x, graph.mean(x, count))
-            return graph.total(graph.apply("*", distance, distance))
+            distance = apply("-", x, apply("/", _total(x), extent(length, x.dtype)))
+            return _total(apply("*", distance, distance))
         if fold.kind == "Exponentials":
-            peak = graph.fold("Greatest", x, value=-math.inf)["value"]
-            return peak if node.name == "peak" else graph.total(graph.apply(_EXP, graph.apply(_DIFFERENCE, x, peak)))
+            peak = _fold("Greatest", x, value=-math.inf)["value"]
+            return peak if node.name == "peak" else _total(apply(_EXP, apply(_DIFFERENCE, x, peak)))
         return node
 
-    return Rewriter(rule)
+    return rewrite(roots, rule)

@@ -1,12 +1,17 @@
 """Loops, and the affine way in which they address a tensor."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kgen.model.program import Tensor
+from kgen.model.graph import Node
+from kgen.model.program import Program, Tensor
 from kgen.plan import WORKSPACE, Pointer, misalignment
 from kgen.symbolic import ONE, ZERO, Int, Values, product, var
 from kgen.tables.dtypes import DType
+
+NO_BUFFER = Pointer("", ZERO)  # of an access whose value is its own offset
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +50,19 @@ class Affine:
     def along(self, loop: Loop | None) -> Int:
         return ZERO if loop is None else self.coefficients.get(loop, ZERO)
 
+    def __add__(self, other: Affine) -> Affine:
+        sums = {loop: self.along(loop) + other.along(loop) for loop in {**self.coefficients, **other.coefficients}}
+        return Affine({loop: x for loop, x in sums.items() if x != ZERO}, self.constant + other.constant)
+
+    def __mul__(self, factor: Int) -> Affine:
+        return Affine({loop: x * factor for loop, x in self.coefficients.items()}, self.constant * factor)
+
 
 def substituted(affine: Affine, indices: Mapping[Loop, Affine]) -> Affine:
     """Write some loops in terms of others. Loops of one step drop out."""
-    coefficients: dict[Loop, Int] = {}
-    constant = affine.constant
-    for loop, factor in affine.coefficients.items():
-        index = indices.get(loop, Affine({loop: ONE}))
-        constant += factor * index.constant
-        coefficients |= {inner: factor * x for inner, x in index.coefficients.items() if inner.extent != ONE}
-    return Affine({loop: x for loop, x in coefficients.items() if x != ZERO}, constant)
+    terms = (indices.get(loop, Affine({loop: ONE})) * factor for loop, factor in affine.coefficients.items())
+    whole = sum(terms, Affine({}, affine.constant))
+    return Affine({loop: x for loop, x in whole.coefficients.items() if loop.extent != ONE}, whole.constant)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,19 +74,95 @@ class Guard:
 
 
 @dataclass(frozen=True, eq=False)
+class Lookup:
+    """A position that the device works out and checks. The element is 0 unless 0 <= position < limit."""
+
+    position: Node
+    leaves: Mapping[Node, Access]
+    stride: Int
+    limit: Int
+    affine: Affine | None = None  # the position, if the loops alone decide it
+
+    @property
+    def loops(self) -> Group:
+        return tuple(dict.fromkeys(loop for access in self.leaves.values() for loop in access.offset.coefficients))
+
+    def uniform(self, along: Loop | None, width: int) -> list[Int]:
+        """The conditions under which the first element of each run along a loop speaks for the whole run."""
+        if along not in self.loops or width == 1:
+            return []
+        if self.affine is None:
+            return [ZERO]
+        others = [x for loop, x in self.affine.coefficients.items() if loop is not along]
+        whole_runs = (x.multiple_of(width) for x in (self.affine.constant, self.limit, *others))
+        return [self.affine.along(along).equals(1), *whole_runs]
+
+    def mapped(self, change: Callable[[Affine], Affine]) -> Lookup:
+        leaves = {node: access.mapped(change) for node, access in self.leaves.items()}
+        return replace(self, leaves=leaves, affine=self.affine and change(self.affine))
+
+
+@dataclass(frozen=True, eq=False)
 class Access:
+    """With lookups, the address is `base` plus each position times its stride, and `offset` only stands in for it:
+    it says which loops the element depends on, and guesses their strides for costs and for the order of loops.
+    """
+
     pointer: Pointer
     dtype: DType
     offset: Affine  # in elements
     span: Int  # elements in the buffer
     guards: tuple[Guard, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
+    base: Affine | None = None
 
     def stride(self, loop: Loop | None) -> Int:
         return self.offset.along(loop)
 
     @property
+    def counts(self) -> bool:
+        """Whether it gives a position, and reads nothing."""
+        return self.pointer == NO_BUFFER
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether it reads or writes memory at `offset`."""
+        return not self.counts and not self.lookups
+
+    @property
+    def nested(self) -> list[Access]:
+        """Itself, and the accesses that its positions need."""
+        return [self, *(x for lookup in self.lookups for leaf in lookup.leaves.values() for x in leaf.nested)]
+
+    @property
     def affines(self) -> list[Affine]:
-        return [self.offset, *(guard.position for guard in self.guards)]
+        own = [self.offset, *(guard.position for guard in self.guards), *([self.base] if self.base else [])]
+        for lookup in self.lookups:
+            own += [*(x for leaf in lookup.leaves.values() for x in leaf.affines), *filter(None, [lookup.affine])]
+        return own
+
+    def mapped(self, change: Callable[[Affine], Affine]) -> Access:
+        """The same access in terms of other loops."""
+        return replace(
+            self,
+            offset=change(self.offset),
+            guards=tuple(replace(guard, position=change(guard.position)) for guard in self.guards),
+            lookups=tuple(lookup.mapped(change) for lookup in self.lookups),
+            base=self.base and change(self.base),
+        )
+
+    def looking_up(self, lookups: Sequence[Lookup]) -> Access:
+        """An unknown position is guessed to count through the loops that it depends on."""
+        guess = self.offset
+        for lookup in lookups:
+            guess += (lookup.affine or dense_access(NO_BUFFER, self.dtype, lookup.loops).offset) * lookup.stride
+        stand_in = {loop: ONE for lookup in lookups for loop in lookup.loops} | dict(guess.coefficients)
+        moved = replace(self, offset=Affine(stand_in, guess.constant), lookups=tuple(lookups), base=self.offset)
+        return moved if lookups else self
+
+    def uniform(self, along: Loop | None, width: int) -> list[Int]:
+        """The conditions under which each run along a loop is found, or is missing, as a whole."""
+        return [condition for lookup in self.lookups for condition in lookup.uniform(along, width)]
 
     def aligned(self, along: Loop | None, width: int) -> list[Int]:
         """The conditions under which each run of `width` elements along a loop can move in the widest words."""
@@ -86,10 +170,11 @@ class Access:
             return []
         count = min(width, 128 // self.dtype.bits)
         others = [stride for loop, stride in self.offset.coefficients.items() if loop is not along]
+        others += [lookup.stride for lookup in self.lookups if lookup.affine is None]
         conditions = [self.stride(along).equals(1), *(x.multiple_of(count) for x in (self.offset.constant, *others))]
         if self.pointer.buffer != WORKSPACE:
             conditions.append(misalignment(self.pointer.buffer).multiple_of(count * self.dtype.bits // 8))
-        return conditions
+        return conditions + self.uniform(along, width)
 
 
 def dense_access(pointer: Pointer, dtype: DType, loops: Sequence[Loop], pitch: Int | None = None) -> Access:
@@ -108,6 +193,11 @@ class Dimensions:
         self.units = {dim: ONE for dim in names if sizes[dim] == 1}
         self.loops = {dim: Loop(var(dim), (dim,)) for dim in names if dim not in self.units}
         self.conditions = tuple(var(dim).equals(1) for dim in self.units)
+
+    @classmethod
+    def of(cls, program: Program, sizes: Values) -> Dimensions:
+        layouts = [*(tensor.dims for tensor in program.outputs), *(node.dims for node in program.nodes)]
+        return cls((dim for dims in layouts for dim in dims), sizes)
 
     def group(self, dims: Iterable[str]) -> Group:
         return tuple(self.loops[dim] for dim in dims if dim in self.loops)
@@ -141,8 +231,7 @@ class Merger:
 
     def access(self, access: Access) -> Access:
         """The access in terms of the loops that `group` has returned."""
-        guards = tuple(replace(guard, position=self._affine(guard.position)) for guard in access.guards)
-        return replace(access, offset=self._affine(access.offset), guards=guards)
+        return access.mapped(self._affine)
 
     def _affine(self, affine: Affine) -> Affine:
         pairs = ((self._merged.get(loop, loop), value) for loop, value in affine.coefficients.items())

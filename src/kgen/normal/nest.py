@@ -28,7 +28,7 @@ class Nest:
 
     kept: Group
     reduced: Group
-    loads: Mapping[Node, Access]  # for each `Load` and `Position`
+    loads: Mapping[Node, Access]  # for each `Load` and `Index`
     stores: tuple[Store, ...]
 
     @cached_property
@@ -62,8 +62,11 @@ class Nest:
     def sweeps(self, access: Access) -> bool:
         return any(loop in access.offset.coefficients for loop in self.reduced)
 
-    def with_values(self, change: Callable[[Node], Node]) -> Nest:
-        return replace(self, stores=tuple(replace(store, value=change(store.value)) for store in self.stores))
+    def with_values(self, change: Callable[[list[Node]], Sequence[Node]]) -> Nest:
+        values = change([store.value for store in self.stores])
+        return replace(
+            self, stores=tuple(replace(x, value=value) for x, value in zip(self.stores, values, strict=True))
+        )
 
     def volume(self, values: Values) -> int:
         return extent_of(self.kept + self.reduced)(values)
@@ -73,7 +76,8 @@ class Nest:
         loops = self.kept + self.reduced
 
         def tensor(access: Access) -> str:
-            return f"{access.dtype}[{','.join(str(access.stride(loop)(values)) for loop in loops)}]"
+            strides = ",".join(str(access.stride(loop)(values)) for loop in loops)
+            return f"{access.dtype}[{strides}]{'@' * len(access.lookups)}"
 
         steps = [node.function.name for node in self.nodes if isinstance(node, Apply)]
         steps += [fold.kind for level in self.levels for fold in level]
@@ -90,7 +94,7 @@ def elements(access: Access, values: Values) -> int:
 def largest(accesses: Iterable[Access], values: Values) -> Access | None:
     """The access that moves the most data."""
     return max(
-        (access for access in accesses if access.pointer.buffer),
+        (access for access in accesses if not access.counts),
         key=lambda access: (elements(access, values) * access.dtype.bits, len(access.offset.coefficients)),
         default=None,
     )
@@ -104,7 +108,7 @@ def in_memory_order(loops: Iterable[Loop], access: Access | None, values: Values
 def _sharing_neighbours(kept: Group, reduced: Group, swept: Sequence[Access], values: Values) -> Group:
     """Long rows can be taken in any order, so those that share an operand too large for L2, such as a mask, adjoin."""
     ranked = sorted(swept, key=lambda access: -elements(access, values))
-    shared = [x for x in ranked if elements(x, values) * x.dtype.bytes > _CACHED_BYTES and x.pointer.buffer]
+    shared = [x for x in ranked if elements(x, values) * x.dtype.bytes > _CACHED_BYTES and not x.counts]
     if not shared or extent_of(reduced)(values) * ranked[0].dtype.bytes < _LONG_ROW_BYTES:
         return kept
     if any(ranked[0].stride(loop)(values) < extent_of(reduced)(values) for loop in kept):

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kgen.model.graph import Window
-from kgen.model.program import Geometry
+from kgen.model.graph import Geometry, Window
 from kgen.normal.loops import Affine, Group, Guard, Loop
 from kgen.symbolic import ONE, ZERO, Int, Values, lift, var
 
@@ -13,7 +12,7 @@ MAX_PADDED = 1 << 30  # positions are counted in 32 bits, with room for a last t
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class SlidingAxis:
     """position = pixel * stride + tap * dilation + start. Positions outside the sliding operand read as zero."""
 
     pixel: Loop
@@ -43,24 +42,25 @@ class Axis:
         return self.tap.extent == self.stride == ONE and not self.padded and not self.phases
 
 
-def pointwise(pixel: Loop) -> Axis:
+def pointwise(pixel: Loop) -> SlidingAxis:
     """An axis whose pixels are its positions."""
     tap = Loop(ONE)
-    return Axis(pixel, tap, Loop(pixel.extent), ONE, ONE, ZERO, False, tap, _at(tap))
+    return SlidingAxis(pixel, tap, Loop(pixel.extent), ONE, ONE, ZERO, False, tap, _at(tap))
 
 
 @dataclass(frozen=True, eq=False)
 class Slide:
     """An axis, and how the kernel's own three dimensions follow from its loops."""
 
-    axis: Axis
+    axis: SlidingAxis
     indices: Mapping[str, Affine]
     guards: Mapping[str, tuple[Guard, ...]]
     known: Mapping[str, Int]  # the variables that it has fixed
     conditions: tuple[Int, ...]
 
 
-def slide(window: Window, geometry: Geometry, sizes: Values, backward_data: bool) -> Slide:
+def slide(window: Window, sizes: Values, backward_data: bool) -> Slide:
+    geometry = window.geometry
     phased = backward_data and geometry.stride(sizes) > 1
     known = _known(window, geometry, sizes, phased)
     reach = var(window.image) + geometry.pad_before + geometry.pad_after
@@ -79,12 +79,12 @@ def slide(window: Window, geometry: Geometry, sizes: Values, backward_data: bool
     if backward_data:
         pixel, position = Loop(image, (window.image,)), Loop(convolved)
         start, source, backwards = before - (taps - 1) * dilation, Loop(taps), Affine({tap: lift(-1)}, taps - 1)
-        axis = Axis(pixel, tap, position, ONE, dilation, start, padded or taps != ONE, source, backwards)
+        axis = SlidingAxis(pixel, tap, position, ONE, dilation, start, padded or taps != ONE, source, backwards)
         indices = {window.image: _at(pixel), window.tap: _at(source), window.convolved: _at(position)}
         return Slide(axis, indices, {}, known, conditions)
     pixel, position = Loop(convolved, (window.image,)), Loop(image)
     indices = {window.image: _at(position), window.tap: _at(tap), window.convolved: _at(pixel)}
-    axis = Axis(pixel, tap, position, stride, dilation, before * -1, padded, tap, _at(tap))
+    axis = SlidingAxis(pixel, tap, position, stride, dilation, before * -1, padded, tap, _at(tap))
     return Slide(axis, indices, {}, known, conditions)
 
 
@@ -108,7 +108,7 @@ def _known(window: Window, geometry: Geometry, sizes: Values, phased: bool) -> d
 
 def _phases(
     window: Window, image: Int, convolved: Int, taps: int, stride: int, dilation: int, before: int
-) -> tuple[Axis, dict[str, Affine], dict[str, tuple[Guard, ...]]]:
+) -> tuple[SlidingAxis, dict[str, Affine], dict[str, tuple[Guard, ...]]]:
     """Strided backward data, as one problem of stride 1 for each remainder of the image's index.
 
     Taps that are `period` apart reach the same pixels. With tap = first + phase + j * period, the image's index is
@@ -132,7 +132,7 @@ def _phases(
     start, source = lift(least_i - most_j * spacing), Loop(lift(taps))
     phases = tuple(loop for loop in (gap, phase) if loop.extent != ONE)
     return (
-        Axis(
+        SlidingAxis(
             pixel,
             tap,
             position,

@@ -51,14 +51,13 @@ class Emulator:
         """Launches here are over when they return."""
 
     def prepare(self, choice: Choice, arguments: Arguments, reverse: bool = False) -> Callable[[], None]:
-        instance, values = choice.instance, arguments.values(self.sm_count)
+        values = arguments.values(self.sm_count)
         with _BUILDING:
             run_launch = _emulator().emu_run
-        library = _library(instance)
         buffers = [_Region(b.address, b.bytes, b.writable, name.encode()) for name, b in arguments.buffers.items()]
         regions = (_Region * len(buffers))(*buffers)
 
-        def encode(tensor_map: TensorMap) -> bytes:
+        def encode(instance: Instance, tensor_map: TensorMap) -> bytes:
             described = evaluate_map(tensor_map, arguments, values)
             buffer = arguments.buffers[tensor_map.base.buffer]
             if described.end > buffer.address + buffer.bytes:
@@ -66,13 +65,13 @@ class Emulator:
             return _encode(described)
 
         launches = [
-            (launch, blocks, pack_params(launch, arguments, values, encode))
-            for launch in choice.plan.launches
+            (instance, launch, blocks, pack_params(launch, arguments, values, functools.partial(encode, instance)))
+            for instance, launch in choice.launches
             if (blocks := launch.blocks(values))
         ]
 
         def run() -> None:
-            for launch, blocks, params in launches:
+            for instance, launch, blocks, params in launches:
                 if (
                     launch.shared_bytes > instance.target.shared_bytes
                     or launch.threads > 1024
@@ -82,7 +81,7 @@ class Emulator:
                         f"{instance.name}: {instance.target.name} cannot launch {launch.entry} with this shape"
                     )
                 request = _Launch(
-                    ctypes.cast(getattr(library, launch.entry), ctypes.c_void_p),
+                    ctypes.cast(getattr(_library(instance), launch.entry), ctypes.c_void_p),
                     *(params.ctypes.data, ctypes.addressof(regions), len(regions)),
                     *(blocks, launch.threads, launch.shared_bytes, launch.cluster, instance.target.lanes, reverse),
                 )

@@ -28,10 +28,10 @@ class Launcher:
         self._starts: list[Callable[[int], None]] = []
         self._params: list[Array] = []  # kept alive, since the driver is given only their addresses
         target = choice.instance.target
-        for launch in choice.plan.launches:
+        for instance, launch in choice.launches:
             if not (blocks := launch.blocks(self._values)):
                 continue
-            function, params = load(choice.instance, launch), pack_params(launch, arguments, self._values, self._encode)
+            function, params = load(instance, launch), pack_params(launch, arguments, self._values, self._encode)
             self._params.append(params)
             self._find_slots(launch, params)
             if target.dialect == "cuda":

@@ -30,7 +30,7 @@ class DType:
     @property
     def bytes(self) -> int:
         """Bytes of the smallest addressable unit that holds an element."""
-        return -(-self.bits // 8)
+        return max(1, self.bits // 8)
 
     @property
     def largest(self) -> float:

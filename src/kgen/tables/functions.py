@@ -15,10 +15,15 @@ class Function:
     device: str  # C++ over the params, all of type T; it may call another row as `op_<name>`
     reference: Callable[..., Array]  # (xp, *float64 arrays)
     # "float": integers are converted first. "any": integers stay integers. "test": the result is a bool.
-    kind: Literal["float", "any", "test"] = "float"
+    # "rounding": an integer is its own result. "whole": floats are refused. "logic": bools in, and a bool out.
+    kind: Literal["float", "any", "test", "rounding", "whole", "logic"] = "float"
     roundoffs: float = 0  # the device's error, in roundoffs of the result; 0 is exact
     cancels: Callable[..., Array] | None = None  # the size of terms that cancel inside, to which that error is relative
     defaults: tuple[float, ...] = ()  # of the last params
+    selects: bool = False  # the result is one of the arguments, perhaps negated, or a small whole number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _function, (self.name,)
 
     @property
     def arity(self) -> int:
@@ -26,7 +31,32 @@ class Function:
 
     @property
     def is_operator(self) -> bool:
-        return not self.name.isidentifier()
+        """Whether C++ writes it as kgen does."""
+        return self.device == f"x {self.name} y"
+
+    @property
+    def c_name(self) -> str:
+        return f"op_{_SPELLED.get(self.name, self.name)}"
+
+
+_SPELLED = {"//": "floor_divide", "%": "remainder"}
+
+
+def _function(name: str) -> Function:
+    return FUNCTIONS[name]
+
+
+def _divided(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
+    """Dividing by -1 negates, which may wrap."""
+    safe = xp.where((y == 0) | (y == -1), 1, y).astype(y.dtype)
+    return xp.where(y == 0, 0, xp.where(y == -1, -x, x // safe)), x % safe
+
+
+def _shift(xp: Any, x: Array, count: Array, left: bool) -> Array:
+    last = 8 * x.dtype.itemsize - 1
+    within = (count >= 0) & (count <= last)
+    limited = xp.where(within, count, last).astype(x.dtype)
+    return xp.where(within, x << limited, 0) if left else x >> limited
 
 
 def _logistic(xp: Any, x: Array) -> Array:
@@ -57,26 +87,68 @@ _ROWS = (
     _test("==", lambda xp, x, y: x == y),
     _test("!=", lambda xp, x, y: x != y),
     Function("isnan", "x", "x != x", lambda xp, x: xp.isnan(x), "test"),
-    Function("neg", "x", "-x", lambda xp, x: -x, "any"),
-    Function("where", "c x y", "c != 0 ? x : y", lambda xp, c, x, y: xp.where(c != 0, x, y), "any"),
-    Function("abs", "x", "magnitude(x)", lambda xp, x: xp.abs(x), "any"),
+    Function("and", "x y", "x & y", lambda xp, x, y: (x != 0) & (y != 0), "logic"),
+    Function("or", "x y", "x | y", lambda xp, x, y: (x != 0) | (y != 0), "logic"),
+    Function("not", "x", "!x", lambda xp, x: x == 0, "logic"),
+    Function(
+        "//",
+        "x y",
+        "y == 0 ? 0 : y == -1 ? T(0ull - x) : x / y - (x % y != 0 && (x ^ y) < 0)",
+        lambda xp, x, y: _divided(xp, x, y)[0],
+        "whole",
+    ),
+    Function(
+        "%",
+        "x y",
+        "y == 0 || y == -1 ? 0 : x % y + (x % y != 0 && (x ^ y) < 0 ? y : 0)",
+        lambda xp, x, y: _divided(xp, x, y)[1],
+        "whole",
+    ),
+    Function("bit_and", "x y", "x & y", lambda xp, x, y: x & y, "whole"),
+    Function("bit_or", "x y", "x | y", lambda xp, x, y: x | y, "whole"),
+    Function(
+        "shift_left",
+        "x n",
+        "n >= 0 && n < 8 * sizeof(T) ? T(u64(x) << n) : 0",
+        lambda xp, x, n: _shift(xp, x, n, left=True),
+        "whole",
+    ),
+    Function(
+        "shift_right",
+        "x n",
+        "x >> (n >= 0 && n < 8 * sizeof(T) ? n : 8 * sizeof(T) - 1)",
+        lambda xp, x, n: _shift(xp, x, n, left=False),
+        "whole",
+    ),
+    Function(
+        "sign",
+        "x",
+        "x > 0 ? T(1) : x < 0 ? T(-1) : x",
+        lambda xp, x: xp.where(x > 0, 1, xp.where(x < 0, -1, x)),
+        "any",
+        selects=True,
+    ),
+    Function("neg", "x", "-x", lambda xp, x: -x, "any", selects=True),
+    Function("where", "c x y", "c != 0 ? x : y", lambda xp, c, x, y: xp.where(c != 0, x, y), "any", selects=True),
+    Function("abs", "x", "magnitude(x)", lambda xp, x: xp.abs(x), "any", selects=True),
     Function("square", "x", "x * x", lambda xp, x: x * x, "any", 1),
-    Function("max", "x y", "maximum(x, y)", lambda xp, x, y: xp.maximum(x, y), "any"),
-    Function("min", "x y", "minimum(x, y)", lambda xp, x, y: xp.minimum(x, y), "any"),
-    Function("fmax", "x y", "x > y || y != y ? x : y", lambda xp, x, y: xp.fmax(x, y), "any"),
-    Function("fmin", "x y", "x < y || y != y ? x : y", lambda xp, x, y: xp.fmin(x, y), "any"),
+    Function("max", "x y", "maximum(x, y)", lambda xp, x, y: xp.maximum(x, y), "any", selects=True),
+    Function("min", "x y", "minimum(x, y)", lambda xp, x, y: xp.minimum(x, y), "any", selects=True),
+    Function("fmax", "x y", "x > y || y != y ? x : y", lambda xp, x, y: xp.fmax(x, y), "any", selects=True),
+    Function("fmin", "x y", "x < y || y != y ? x : y", lambda xp, x, y: xp.fmin(x, y), "any", selects=True),
     Function(
         "clamp",
         "x lo hi",
         "minimum(maximum(x, lo), hi)",
         lambda xp, x, lo, hi: xp.minimum(xp.maximum(x, lo), hi),
         "any",
+        selects=True,
     ),
-    Function("relu", "x", "maximum(x, T(0))", lambda xp, x: xp.maximum(x, 0), "any"),
-    Function("round", "x", "math_rint(x)", lambda xp, x: xp.rint(x)),
-    Function("trunc", "x", "math_trunc(x)", lambda xp, x: xp.trunc(x)),
-    Function("floor", "x", "math_floor(x)", lambda xp, x: xp.floor(x)),
-    Function("ceil", "x", "-math_floor(-x)", lambda xp, x: xp.ceil(x)),
+    Function("relu", "x", "maximum(x, T(0))", lambda xp, x: xp.maximum(x, 0), "any", selects=True),
+    Function("round", "x", "math_rint(x)", lambda xp, x: xp.rint(x), "rounding"),
+    Function("trunc", "x", "math_trunc(x)", lambda xp, x: xp.trunc(x), "rounding"),
+    Function("floor", "x", "math_floor(x)", lambda xp, x: xp.floor(x), "rounding"),
+    Function("ceil", "x", "-math_floor(-x)", lambda xp, x: xp.ceil(x), "rounding"),
     Function("sqrt", "x", "math_sqrt(x)", lambda xp, x: xp.sqrt(x), roundoffs=2),
     Function("rsqrt", "x", "math_rsqrt(x)", lambda xp, x: 1 / xp.sqrt(x), roundoffs=4),
     Function("exp", "x", "math_exp(x)", lambda xp, x: xp.exp(x), roundoffs=8),
@@ -166,7 +238,7 @@ REDUCTIONS = {
     row.name: row
     for row in (
         *(Reduction(name, "any") for name in ("sum", "min", "max", "amax", "nansum", "nanmin", "nanmax", "nanamax")),
-        *(Reduction(name, "float") for name in ("mean", "var", "norm2")),
+        *(Reduction(name, "float") for name in ("mean", "var", "norm2", "logsumexp")),
         *(Reduction(f"{nan}arg{op}", "index") for nan in ("", "nan") for op in ("min", "max", "amax")),
         *(Reduction(name, "float", keeps_dims=True) for name in ("softmax", "log_softmax")),
     )

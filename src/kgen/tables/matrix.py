@@ -128,6 +128,10 @@ def instructions_for(target: Target, a: DType, b: DType, math: Collection[str] =
     return [replace(row, flushes=flushes) for row in rows if any(map(target.is_called, row.targets))]
 
 
+def engines_of(target: Target) -> set[str]:
+    return {row.engine for row in INSTRUCTIONS if any(map(target.is_called, row.targets))}
+
+
 @dataclass(frozen=True)
 class WarpgroupInstruction:
     """Hopper's wgmma: D (64 by n) += A times B over 32 bytes of k. B is in shared memory, and A may be."""

@@ -11,11 +11,12 @@ from pathlib import Path
 from kgen.build.tasks import open_device
 from kgen.build.workers import run_tasks
 from kgen.engines.pins import pinned
-from kgen.engines.select import signature, survey
+from kgen.engines.select import signature
 from kgen.engines.tuning import Entry, Table, format_table, read_table
 from kgen.errors import Error, Failure, Location, Unsupported
-from kgen.files import write_atomically
+from kgen.files import clear_partials, write_atomically
 from kgen.model.problem import Problem
+from kgen.partition import search as partition
 from kgen.plan import Choice
 from kgen.runtime.gpu import Gpu
 from kgen.tables.targets import Target
@@ -37,22 +38,24 @@ class Search:
 
 
 def pending(problems: Iterable[Problem], search: Search, again: bool) -> list[Subject]:
-    """One problem for each signature that the table lacks. A kernel with a `schedule` line has made its choice."""
+    """One region for each signature that the table lacks. A kernel with a `schedule` line has made its choice."""
     table = {} if again else _table(search)
     subjects: dict[str, Subject] = {}
-    for problem in problems:
-        program = problem.program
-        if {} not in pinned(program.kernel, search.target):
+    for problem in (problem for problem in problems if {} in pinned(problem.program.kernel, search.target)):
+        covers = partition.Search(problem.program, problem.sizes, search.target)
+        whole, _ = covers.whole_entry() or (None, None)
+        if whole and whole in table and table[whole].gpu == search.gpu_name:
             continue
-        key = signature(program, problem.sizes)
-        if key not in subjects and not (key in table and _applies(table[key], problem, search)):
-            subjects[key] = Subject(problem.name, key, program.kernel, problem.sizes, problem.scalars)
+        for number, region in enumerate(regions := covers.cover({}).regions, start=1):
+            key, name = (
+                signature(region, problem.sizes),
+                f"{problem.name}, region {number}" if regions[1:] else problem.name,
+            )
+            entry = table.get(key)
+            is_known = entry and entry.gpu == search.gpu_name and covers.survey(region, entry.knobs).candidates
+            if key not in subjects and not is_known:
+                subjects[key] = Subject(name, key, region, problem.sizes, problem.scalars, problem.contents, whole)
     return list(subjects.values())
-
-
-def _applies(entry: Entry, problem: Problem, search: Search) -> bool:
-    found = survey(problem.program, problem.sizes, search.target, entry.knobs)
-    return entry.gpu == search.gpu_name and bool(found.candidates)
 
 
 def _table(search: Search) -> Table:
@@ -65,7 +68,9 @@ def tune(subjects: Sequence[Subject], search: Search) -> Iterator[tuple[Subject,
     for (subject, _), verdict in run_tasks(_try_out, _shortlists(subjects, search, deadline), 1, search.limit_s):
         if isinstance(verdict, Verdict) and (winner := verdict.winner):
             entry = Entry(search.gpu_name, winner.time_us, winner.schedule, Location(str(search.table)))
-            write_atomically(search.table, format_table({**_table(search), subject.signature: entry}).encode())
+            kept = {key: row for key, row in _table(search).items() if key != subject.replaces}
+            clear_partials(search.table.parent)
+            write_atomically(search.table, format_table({**kept, subject.signature: entry}).encode())
         yield subject, verdict
 
 

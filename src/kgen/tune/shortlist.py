@@ -3,12 +3,11 @@
 import contextlib
 from dataclasses import dataclass
 
-from kgen.build.tasks import program_of
 from kgen.engines.schedule import Candidate
 from kgen.engines.select import survey
 from kgen.errors import Failure, Unsupported
-from kgen.model import syntax
-from kgen.plan import Choice
+from kgen.model.problem import Contents
+from kgen.plan import Choice, Region
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
@@ -20,13 +19,15 @@ _LIKENESS_PENALTY = 0.12
 
 @dataclass(frozen=True)
 class Subject:
-    """A problem to tune, as plain data."""
+    """One region of a problem to tune, as plain data."""
 
     name: str
     signature: str
-    kernel: syntax.Kernel
+    region: Region
     sizes: Values
     scalars: Scalars
+    contents: Contents
+    replaces: str | None = None  # the key of a row for the whole kernel, which would hide this one
 
 
 def shortlist(candidates: list[tuple[str, Candidate]], count: int) -> list[tuple[str, Candidate]]:
@@ -53,11 +54,10 @@ def _likeness(one: tuple[str, Candidate], other: tuple[str, Candidate]) -> float
 
 def compiled_shortlist(target: Target, count: int, subject: Subject) -> list[Choice]:
     """The cost model's own choice comes first. One that does not compile, or that spills, is left out."""
-    program = program_of(subject.kernel)
-    found, choices = survey(program, subject.sizes, target, {}), []
+    found, choices = survey(subject.region, subject.sizes, target, {}), []
     for engine, candidate in shortlist(found.candidates, count):
         with contextlib.suppress(Failure, Unsupported):
-            choice = found.lower(engine, candidate)
+            choice = found.lower(engine, candidate).alone
             if not compile_instance(choice.instance).spill_bytes:
                 choices.append(choice)
     return choices

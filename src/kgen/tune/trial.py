@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kgen.build.tasks import program_of
 from kgen.check.timing import operand_sets, race
 from kgen.check.validate import validate
 from kgen.errors import Failure, Unsupported
@@ -31,7 +30,7 @@ class Verdict:
 
 
 def try_out(gpu: Gpu, subject: Subject, choices: Sequence[Choice]) -> Verdict:
-    program = program_of(subject.kernel)
+    program = subject.region.program
     try:
         first = dict(zip(choices, _time(gpu, program, subject, choices, replays=2), strict=True))
         reasons: dict[Choice, str] = {}

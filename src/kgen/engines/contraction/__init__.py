@@ -1,25 +1,20 @@
 """Matmul and convolution: tile order + two operand loaders + matrix engine + epilogue + store."""
 
 from kgen.engines.contraction import direct, tiled
+from kgen.engines.contraction.claims import plain_claims
 from kgen.engines.contraction.facts import signature
 from kgen.engines.contraction.narrow import patch, stencil
 from kgen.engines.contraction.wgmma import engine as wgmma
 from kgen.engines.schedule import Shape
-from kgen.model.graph import Reduce
 from kgen.model.program import Program
 from kgen.normal.contraction import Contraction, matmul_form
 from kgen.normal.convolution import convolution_form
 from kgen.symbolic import Values
 
 
-def _covers(program: Program) -> bool:
-    return bool(program.products) and not any(isinstance(node, Reduce) for node in program.nodes)
-
-
 def _normalise(program: Program, sizes: Values) -> Contraction:
     return convolution_form(program, sizes) if program.windows else matmul_form(program, sizes)
 
 
-SHAPE = Shape(
-    _covers, _normalise, signature, (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE, patch.ENGINE)
-)
+_ENGINES = (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE, patch.ENGINE)
+SHAPE = Shape("contraction", _normalise, signature, _ENGINES, plain_claims)

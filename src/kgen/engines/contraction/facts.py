@@ -117,7 +117,7 @@ def signature(form: Contraction, values: Values) -> str:
         )
         order = "".join(f"{letter}{'' if dense else stride}" for stride, letter in strides if stride)
         windows = "".join(f"/{guard.position.constant(values)}:{guard.limit(values)}" for guard in access.guards)
-        return f"{access.dtype}[{order}]{windows}"
+        return f"{access.dtype}[{order}]{windows}{'@' * len(access.lookups)}"
 
     def part(roots: Iterable[Node], accesses: Iterable[Access]) -> str:
         nodes = walk(roots, stop=lambda node: node is form.epilogue.product)

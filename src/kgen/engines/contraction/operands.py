@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kgen.emit.addressing import Indices
-from kgen.emit.expression import converted, vector_code
+from kgen.emit.expression import vector_code
 from kgen.emit.params import Params
 from kgen.emit.vectors import load_text, run_conditions
 from kgen.engines.contraction.facts import Layout
 from kgen.engines.draft import Draft
+from kgen.model.build import cast
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Group, Loop
 from kgen.tables.dtypes import DType
@@ -84,4 +85,4 @@ def value_lines(
     if operand.plain:
         return vector_code({"value": operand.value}, texts, width, indices.params)
     lines = [f"const Vec<{node.dtype}, {width}> {names[node]} = {text};" for node, text in texts.items()]
-    return lines + vector_code({"value": converted(operand.value, operand.dtype)}, names, width, indices.params)
+    return lines + vector_code({"value": cast(operand.value, operand.dtype)}, names, width, indices.params)

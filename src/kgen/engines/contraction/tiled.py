@@ -33,7 +33,7 @@ from kgen.engines.schedule import Candidate, Engine, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.symbolic import ceil_div
 from kgen.tables.dtypes import TF32
-from kgen.tables.matrix import INSTRUCTIONS, MatrixInstruction
+from kgen.tables.matrix import INSTRUCTIONS, MatrixInstruction, engines_of
 from kgen.tables.targets import Target
 
 Triple = tuple[int, int, int]  # along m, n and k
@@ -197,7 +197,7 @@ def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candi
             if "fma" in form.math
             else f"{target.name} has no such instruction for {form.a.dtype}"
         )
-        yield Rejection({}, why)
+        yield Rejection({}, why, matters=engine in engines_of(target))
     elif engine == "fma" and not {"engine", "tile"} & set(request.pins) and _has_exact_instruction(form, target):
         yield Rejection({}, "a matrix instruction takes these types")
         return

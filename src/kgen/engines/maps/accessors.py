@@ -1,7 +1,7 @@
 """Device functions that load and store a run of elements at some flat indices, each as wide as its tensor allows."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import Enum
 
 from kgen.emit.addressing import Indices
@@ -9,10 +9,9 @@ from kgen.emit.params import Params
 from kgen.emit.vectors import Assume, load_text, store_text
 from kgen.engines.draft import Draft
 from kgen.model.graph import Node
-from kgen.normal.folds import Extent
-from kgen.normal.loops import Access, Group, Merger, extent_of, innermost
+from kgen.normal.loops import NO_BUFFER, Access, Group, Merger, extent_of, innermost
 from kgen.normal.nest import Nest, Store
-from kgen.plan import Pointer, misalignment
+from kgen.plan import misalignment
 from kgen.symbolic import ONE, ZERO, Int
 from kgen.tables.dtypes import S32, DType
 
@@ -74,7 +73,7 @@ def is_whole(holds: Assume, access: Access, group: Group, run: Run) -> bool:
     """Whether one instruction, or a few of 16 bytes, move a run."""
     merged, groups = alone(access, {run.index: group})
     along = innermost(groups[run.index])
-    if run.width == 1 or not access.pointer.buffer:
+    if run.width == 1 or access.counts:
         return True
     if run.ends != Ends.SHIFTED:
         linear = is_linear(holds, groups[run.index], run)
@@ -82,6 +81,7 @@ def is_whole(holds: Assume, access: Access, group: Group, run: Run) -> bool:
     assert run.leader is not None
     in_step = dict(access.offset.coefficients) == dict(run.leader.offset.coefficients)
     contiguous = len(groups[run.index]) == 1 and merged.stride(along) == ONE and not access.dtype.is_packed
+    contiguous = contiguous and access.is_affine and access.offset.constant == run.leader.offset.constant == ZERO
     alignment = min(16, run.width * access.dtype.bytes)
     return in_step and contiguous and holds([misalignment(access.pointer.buffer).multiple_of(alignment)])
 
@@ -104,9 +104,6 @@ class _Indices(Indices):
             rest = outer
         return lines
 
-    def offset(self, name: str, access: Access) -> str:
-        return " + ".join(self._sum(name, access.offset, wide=True)) or "0"
-
 
 class Accessors:
     """One kernel's accessors. Each method returns the C++ that calls one, with the indices under their own names."""
@@ -128,14 +125,6 @@ class Accessors:
     def name(self, node: Node) -> str:
         return f"x{list(self._nest.loads).index(node)}"
 
-    def extents(self, nodes: Iterable[Node], width: int) -> dict[Node, str]:
-        """Vectors of the sizes that the nodes use as numbers."""
-        return {
-            node: f"repeat<{width}>(single({node.dtype}({self.params.offset('count', node.value)})))"
-            for node in nodes
-            if isinstance(node, Extent)
-        }
-
     def load(self, node: Node, run: Run) -> str:
         return self._call(self._add(self.name(node), self._nest.loads[node], run, None))
 
@@ -144,7 +133,9 @@ class Accessors:
 
     def offset(self, name: str, access: Access) -> str:
         """A function that gives the low 32 bits of an access's offset."""
-        return self._add(name, replace(access, pointer=Pointer("", ZERO)), Run(next(iter(self.groups)), 1), None).name
+        return self._add(
+            name, Access(NO_BUFFER, S32, access.offset, access.span), Run(next(iter(self.groups)), 1), None
+        ).name
 
     def _call(self, accessor: Accessor, *more: str) -> str:
         return f"{accessor.name}({', '.join(['p', *self.groups, *more])})"
@@ -152,11 +143,9 @@ class Accessors:
     def _add(self, name: str, access: Access, run: Run, store: Store | None) -> Accessor:
         assume, (merged, groups) = self._draft.assume, alone(access, self.groups)
         indices, along = _Indices(self.params, groups, self.types), innermost(groups[run.index])
-        counts, index = not access.pointer.buffer, run.index
+        index = run.index
 
         def text(width: int, value: str) -> str:
-            if counts:
-                return f"single(s32({indices.offset(name, merged)}))"
             if store is None:
                 return load_text(assume, indices, name, merged, along, width)
             if store.adds:
@@ -166,7 +155,7 @@ class Accessors:
         whole = whole_if = element = element_if = None
         if run.width == 1:
             whole = text(1, "y")
-        elif counts or (store and store.adds):
+        elif (store and store.adds) or (access.counts and run.ends == Ends.SHIFTED):
             pass
         elif run.ends != Ends.SHIFTED:
             whole = text(run.width, "y") if is_linear(assume, groups[index], run) else None
@@ -182,11 +171,10 @@ class Accessors:
             element_if = f"{start}{index} < {self.extent(index)}"
         if whole is None or whole_if:
             element = text(1, "single(element_of(y, i))")
-        function = f"{'store' if store else 'find' if counts else 'load'}_{name}"
-        dtype = S32 if counts else access.dtype
+        function = f"{'store' if store else 'find' if access.counts else 'load'}_{name}"
         self.functions[function] = Accessor(
             function,
-            dtype,
+            access.dtype,
             run,
             store is not None,
             indices.declarations([merged]),

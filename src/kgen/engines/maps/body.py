@@ -25,7 +25,7 @@ def fetches(accessors: Accessors, nodes: list[Node], run: Run) -> list[Fetch]:
 
 def finish(accessors: Accessors, nest: Nest, vectors: Mapping[Node, str], run: Run) -> list[str]:
     results = {f"y{index}": store.value for index, store in enumerate(nest.stores)}
-    lines = vector_code(results, {**vectors, **accessors.extents(nest.nodes, run.width)}, run.width, accessors.params)
+    lines = vector_code(results, vectors, run.width, accessors.params)
     return lines + [accessors.store(store, run, name) for name, store in zip(results, nest.stores, strict=True)]
 
 

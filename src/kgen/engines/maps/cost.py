@@ -90,7 +90,7 @@ def move_of(request: Request, access: Access, groups: Mapping[str, Group], run: 
     group = alone(access, groups)[1][run.index]
     divisions = _DIVISION * max(0, len(group) - 1)
     tests = 0 if run.ends == Ends.EVEN else 4
-    if not access.pointer.buffer:
+    if access.counts:
         return Move(0, run.width * (1 + divisions), run.width)
     if is_whole(request.holds, access, groups[run.index], run):
         count = math.ceil(run.width * access.dtype.bytes / 16)
@@ -129,7 +129,7 @@ def working_registers(nodes: Iterable[Node]) -> int:
 
 
 def memory_bytes(accesses: Iterable[Access], values: Values) -> float:
-    return sum(elements(access, values) * access.dtype.bits / 8 for access in accesses if access.pointer.buffer)
+    return sum(elements(access, values) * access.dtype.bits / 8 for access in accesses if not access.counts)
 
 
 def window(group: Group, count: int, values: Values) -> dict[Loop, int]:
@@ -145,7 +145,7 @@ def _stretches(access: Access, reach: Mapping[Loop, int], gap_bytes: int, values
     """The elements in a window of the loops: how many stretches they make, how long, and if they are out of line."""
     size = access.dtype.bits / 8
     count, length, askew = 1, size, False
-    for step, extent in sorted((access.stride(loop)(values) * size, extent) for loop, extent in reach.items()):
+    for step, extent in sorted((abs(access.stride(loop)(values)) * size, extent) for loop, extent in reach.items()):
         if step <= max(length, gap_bytes):
             length += step * (extent - 1)
         elif extent > 1:
@@ -156,7 +156,7 @@ def _stretches(access: Access, reach: Mapping[Loop, int], gap_bytes: int, values
 def _granules(access: Access, reach: Mapping[Loop, int], granule_bytes: int, values: Values) -> float:
     count, length, askew = _stretches(access, reach, granule_bytes, values)
     covered = (length - access.dtype.bytes) / granule_bytes + 1 if askew else math.ceil(length / granule_bytes)
-    return count * covered * bool(access.pointer.buffer)
+    return count * covered * (not access.counts)
 
 
 def sector_bytes(accesses: Iterable[Access], block: Mapping[Loop, int], values: Values) -> float:

@@ -10,8 +10,8 @@ from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Ends, Run
 from kgen.engines.maps.body import MAX_WIDTH, Fetch, fetches, finish, widths
-from kgen.engines.maps.sequence import Answers, announce
-from kgen.engines.schedule import Rejection, Request
+from kgen.engines.maps.nests import announce
+from kgen.engines.schedule import Answers, Rejection, Request
 from kgen.normal.loops import Access, dims_of, extent_of
 from kgen.normal.nest import Nest
 from kgen.plan import Tiling

@@ -16,8 +16,8 @@ from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.maps import cost
 from kgen.engines.maps.accessors import Accessors, Run, is_whole
 from kgen.engines.maps.body import MAX_WIDTH, Fetch, fetches, finish, widths
-from kgen.engines.maps.sequence import Answers, announce
-from kgen.engines.schedule import YES_NO, KnobKind, Knobs, Rejection, Request
+from kgen.engines.maps.nests import announce
+from kgen.engines.schedule import YES_NO, Answers, KnobKind, Knobs, Rejection, Request
 from kgen.model.graph import Node
 from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of
 from kgen.normal.nest import Nest, in_memory_order, largest

@@ -5,16 +5,14 @@ from functools import partial
 from kgen.engines import maps
 from kgen.engines.cost import candidate
 from kgen.engines.draft import Draft
-from kgen.engines.maps.sequence import Answers, fastest, in_turn
+from kgen.engines.maps.nests import proposals
 from kgen.engines.reductions import kernel
 from kgen.engines.reductions.blocking import Blocking
 from kgen.engines.reductions.schedules import Menu
 from kgen.engines.reductions.split import split
-from kgen.engines.schedule import YES_NO, Engine, KnobKind, Rejection, Request, Shape
-from kgen.model.graph import Reduce
-from kgen.model.program import Program
+from kgen.engines.schedule import YES_NO, Answers, Engine, KnobKind, Rejection, Request, Shape, fastest
 from kgen.normal.nest import Nest
-from kgen.normal.passes import Passes, passes_of
+from kgen.normal.sweeps import Sweep, sweep_of
 
 _KNOBS: dict[str, KnobKind] = {
     **dict.fromkeys(("threads", "lanes", "width", "unroll", "cluster", "split"), 1),
@@ -29,24 +27,24 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
         return
     menu = Menu(nest, request)
     for schedule in menu.schedules():
-        geometry = menu.blocking(schedule)
-        if reason := menu.refusal(geometry):
+        blocking = menu.blocking(schedule)
+        if reason := menu.refusal(blocking):
             yield Rejection(schedule.knobs, reason)
             continue
         meter = menu.meters[schedule.keep]
-        lower = partial(_lower_split if schedule.split > 1 or schedule.atomic else kernel.lower, meter.nest, geometry)
-        model = "reduce_across" if geometry.across else "reduce"
-        yield candidate(model, schedule.knobs, meter.terms(geometry), lower)
+        lower = partial(_lower_split if schedule.split > 1 or schedule.atomic else kernel.lower, meter.nest, blocking)
+        model = "reduce_across" if blocking.across else "reduce"
+        yield candidate(model, schedule.knobs, meter.terms(blocking), lower)
 
 
-def _lower_split(nest: Nest, geometry: Blocking, draft: Draft) -> None:
-    pieces = split(nest, geometry.schedule.split, geometry.schedule.atomic, draft.values)
+def _lower_split(nest: Nest, blocking: Blocking, draft: Draft) -> None:
+    pieces = split(nest, blocking.schedule.split, blocking.schedule.atomic, draft.values)
     for name, size_bytes in pieces.temporaries.items():
         draft.temporary(name, size_bytes)
-    kernel.announce_rows(nest, geometry, draft)
+    kernel.announce_rows(nest, blocking, draft)
     for other in (*pieces.before, pieces.first_sweep, *pieces.after):
         if other is pieces.first_sweep:
-            kernel.lower(other, geometry, draft, pieces.parts)
+            kernel.lower(other, blocking, draft, pieces.parts)
         else:
             # What merges the parts is not split again.
             merges = any(fold.merges for level in other.levels for fold in level)
@@ -55,20 +53,16 @@ def _lower_split(nest: Nest, geometry: Blocking, draft: Draft) -> None:
             )
 
 
-def _propose(form: Passes, request: Request) -> Answers:
+def propose(form: Sweep, request: Request) -> Answers:
     if request.pins.get("atomic") == "yes" and "atomic" not in form.math:
         yield Rejection({}, "atomic sums differ from run to run, so the kernel must say `math atomic`")
     else:
-        yield from in_turn(form, request, _propose_nest, _propose_nest)
-
-
-def _covers(program: Program) -> bool:
-    return not program.products and any(isinstance(node, Reduce) for node in program.nodes)
+        yield from proposals(_propose_nest, form, request)
 
 
 SHAPE = Shape(
-    _covers,
-    passes_of,
+    "reduction",
+    sweep_of,
     lambda form, values: f"reduction {form.describe(values)}",
-    (Engine(kernel.NAME, _KNOBS, _propose),),
+    (Engine(kernel.NAME, _KNOBS, propose),),
 )

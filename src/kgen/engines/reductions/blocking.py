@@ -97,7 +97,7 @@ def runs_across(nest: Nest, values: Values) -> bool:
 
 
 def kept_on_chip(nest: Nest) -> Nest:
-    return nest.with_values(in_two_sweeps(extent_of(nest.reduced)))
+    return nest.with_values(lambda values: in_two_sweeps(values, extent_of(nest.reduced)))
 
 
 def swept_stores(nest: Nest) -> list[Store]:

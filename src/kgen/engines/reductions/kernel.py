@@ -6,7 +6,7 @@ from kgen.emit.expression import literal, vector_code
 from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.maps.accessors import Accessors, Ends
 from kgen.engines.maps.body import Fetch, fetches
-from kgen.engines.maps.sequence import announce
+from kgen.engines.maps.nests import announce
 from kgen.engines.reductions.blocking import (
     Blocking,
     Schedule,
@@ -16,7 +16,7 @@ from kgen.engines.reductions.blocking import (
     swept_loads,
     swept_stores,
 )
-from kgen.model.graph import Const, Node, Param, walk
+from kgen.model.graph import Const, Extent, Node, Param, walk
 from kgen.normal.folds import Fold, Member
 from kgen.normal.loops import Group, dims_of, extent_of
 from kgen.normal.nest import Nest
@@ -66,7 +66,7 @@ class _Code(KernelCode):
 class _Writer:
     def __init__(self, nest: Nest, blocking: Blocking, accessors: Accessors) -> None:
         self._nest, self._blocking, self._accessors = nest, blocking, accessors
-        self._rows: dict[Node, str] = dict(accessors.extents(nest.nodes, blocking.row_run.width))
+        self._rows: dict[Node, str] = {}
         self._spread: dict[Node, str] = {}
         self._states: dict[Node, str] = {}
         self._held: dict[Node, str] = {}  # arrays with a run for each slot
@@ -101,7 +101,7 @@ class _Writer:
         """The code that leaves root number n of a run in `v<n>`. The `early` loads start ahead of it."""
         nest, accessors, run = self._nest, self._accessors, self._blocking.run
         reached = walk(roots, stop=lambda node: node in self._held or node not in nest.varying)
-        fixed = [node for node in reached if node not in nest.varying and not isinstance(node, Const | Param)]
+        fixed = [node for node in reached if node not in nest.varying and not isinstance(node, Const | Param | Extent)]
         before = self._row_values(fixed)
         for node in (node for node in fixed if node not in self._spread):
             self._spread[node] = self._rows[node]

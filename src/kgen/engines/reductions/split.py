@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from kgen.model.graph import Const, Load, Node, walk
-from kgen.normal.folds import Member, Rewriter
+from kgen.model.graph import Const, Load, Node, rewrite, walk
+from kgen.normal.folds import Member
 from kgen.normal.loops import Access, Group, Loop
 from kgen.normal.nest import Nest, Store, nest_of
-from kgen.normal.passes import temporary
+from kgen.normal.sweeps import temporary
 from kgen.symbolic import Int, Values, lift
 
 
@@ -36,14 +37,13 @@ def split(nest: Nest, count: int, atomic: bool, values: Values) -> Split:
         leaves[load] = access
         return Store(value, access, adds=atomic), load
 
-    graph = Rewriter(lambda graph, node: node)
     partials: list[Store] = []
     merged: dict[tuple[Node, str], Node] = {}
     for fold in nest.levels[0]:
-        pairs = [saved(member, nest.kept if atomic else (part, *nest.kept)) for member in graph.members(fold).values()]
+        pairs = [saved(member, nest.kept if atomic else (part, *nest.kept)) for member in fold.members.values()]
         partials += [store for store, _ in pairs]
         loads = tuple(load for _, load in pairs)
-        whole = {"value": loads[0]} if atomic else graph.members(replace(fold, args=loads, merges=True))
+        whole = {"value": loads[0]} if atomic else replace(fold, args=loads, merges=True).members
         merged |= {(fold, name): member for name, member in whole.items()}
     results: dict[Node, Node] = {
         x: merged[key] for x in nest.nodes if isinstance(x, Member) and (key := (x.args[0], x.name)) in merged
@@ -55,13 +55,13 @@ def split(nest: Nest, count: int, atomic: bool, values: Values) -> Split:
         zeros = [Store(Const(store.value.dtype, (), (), 0), store.access) for store in partials]
         before.append(nest_of(nest.kept, (), {}, zeros, values))
     elif len(nest.levels) == 1 and not any(nest.sweeps(store.access) for store in nest.stores):
-        stores = nest.with_values(Rewriter(lambda graph, node: node, known=results)).stores
+        stores = nest.with_values(partial(rewrite, known=results)).stores
         return Split([], first_sweep, (part,), [nest_of(nest.kept, [part], leaves, stores, values)], temporaries)
     else:
         pairs = [saved(member, nest.kept) for member in results.values()]
         after.append(nest_of(nest.kept, [part], leaves, [store for store, _ in pairs], values))
         results = dict(zip(results, (load for _, load in pairs), strict=True))
-    after += _remainder(nest.with_values(Rewriter(lambda graph, node: node, known=results)), leaves, values)
+    after += _remainder(nest.with_values(partial(rewrite, known=results)), leaves, values)
     return Split(before, first_sweep, (part,), after, temporaries)
 
 

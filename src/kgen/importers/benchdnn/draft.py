@@ -4,7 +4,7 @@ import itertools
 
 from kgen.importers.benchdnn.case import Shape
 from kgen.importers.benchdnn.layouts import Frame, layout
-from kgen.model.syntax import Axis, Call, Expr, Let, Name, Operand
+from kgen.model.syntax import Axis, Call, Expr, Input, Let, Name
 
 
 def call(function: str, *args: Expr) -> Call:
@@ -13,7 +13,7 @@ def call(function: str, *args: Expr) -> Call:
 
 class Draft:
     def __init__(self) -> None:
-        self.operands: dict[str, Operand] = {}
+        self.operands: dict[str, Input] = {}
         self.lets: dict[str, Let] = {}
         self.values: dict[str, int | float] = {}
         self.features: list[str] = []  # the words of the kernel's name
@@ -39,7 +39,7 @@ class Draft:
 
     def declare(self, name: str, dtype: str, axes: tuple[Axis, ...] | None) -> Name:
         name = self._unused(name)
-        self.operands[name] = Operand(name, dtype, axes)
+        self.operands[name] = Input(name, dtype, axes)
         return Name(name)
 
     def let(self, name: str, value: Expr) -> Name:

@@ -21,7 +21,7 @@ def whole(word: Word, what: str, least: int = 0) -> int:
 
 
 @dataclass(frozen=True)
-class Operand:
+class Stored:
     dtype: str
     axes: tuple[str, ...]
     rounded_to: str | None = None  # before multiplying
@@ -39,9 +39,9 @@ class Kind:
 
     name: str
     direction: Direction
-    x: Operand
-    w: Operand
-    y: Operand
+    x: Stored
+    w: Stored
+    y: Stored
     result: str | None = None  # its type, if that differs from the operand's
     transposed: bool = False
     bias: bool = False
@@ -70,7 +70,7 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Axis:
+class SpatialSize:
     image: int
     taps: int
     stride: int
@@ -91,7 +91,7 @@ class Call:
     g: int
     c: int
     k: int
-    axes: tuple[Axis, ...]
+    axes: tuple[SpatialSize, ...]
 
     def settings(self) -> tuple[Setting, ...]:
         def extents(names: str, field: str) -> dict[str, Value]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kgen.errors import Error, Unsupported, suggest
-from kgen.importers.conv_commands.calls import CONVOLVED, IMAGE, TAPS, Axis, Call, Direction, Kind, Operand, whole
+from kgen.importers.conv_commands.calls import CONVOLVED, IMAGE, TAPS, Call, Direction, Kind, SpatialSize, Stored, whole
 from kgen.importers.shell import Word
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def calls(words: Sequence[Word]) -> list[Call]:
     for axis in range(rank):
         column = zip(words[start + 5 + axis : end : rank], _PER_AXIS, strict=True)
         taps, image, stride, dilation, before, after = (whole(word, *rule) for word, rule in column)
-        axes.append(Axis(image, taps, stride, dilation, (before, after)))
+        axes.append(SpatialSize(image, taps, stride, dilation, (before, after)))
     types, layouts = _numbered(words[1], "type", operation.types), _numbered(words[2], "layout", operation.layouts)
     return [Call(_kind(operation.direction, types, layouts, rank), n, g, c, k, tuple(axes))]
 
@@ -116,7 +116,7 @@ def _kind(direction: Direction, types: Sequence[str], layouts: Sequence[str], ra
         layout.replace("*", axes[-rank:]) for layout, axes in zip(layouts, (IMAGE, TAPS, CONVOLVED), strict=True)
     ]
     x, w, y = (
-        Operand(dtype.partition(":")[0], tuple(layout), dtype.partition(":")[2] or None)
+        Stored(dtype.partition(":")[0], tuple(layout), dtype.partition(":")[2] or None)
         for dtype, layout in zip(types, spelled, strict=True)
     )
     name = [f"grouped_conv{rank}d_{direction}", *(types[:1] if len(set(types)) == 1 else types), *spelled[:2], *modes]

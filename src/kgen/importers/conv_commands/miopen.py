@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from kgen.errors import Error, Unsupported, suggest
-from kgen.importers.conv_commands.calls import CONVOLVED, IMAGE, TAPS, Axis, Call, Direction, Kind, Operand, whole
+from kgen.importers.conv_commands.calls import CONVOLVED, IMAGE, TAPS, Call, Direction, Kind, SpatialSize, Stored, whole
 from kgen.importers.shell import Word
 
 OPERATIONS = {
@@ -149,13 +149,13 @@ def calls(words: Sequence[Word], is_logged: bool) -> list[Call]:
     return [Call(_kind(flags, dtype, direction, spatial, transposed), *sizes, axes) for direction in directions]
 
 
-def _given_axis(flags: _Flags, axis: str) -> Axis:
+def _given_axis(flags: _Flags, axis: str) -> SpatialSize:
     image, taps, stride, dilation = (flags.whole(f"{x}_{axis}", 1) for x in ("in", "fil", "conv_stride", "dilation"))
     pad = flags.whole(f"pad_{axis}")
-    return Axis(image, taps, stride, dilation, (pad, pad))
+    return SpatialSize(image, taps, stride, dilation, (pad, pad))
 
 
-def _axis(flags: _Flags, axis: str, spatial: str) -> Axis:
+def _axis(flags: _Flags, axis: str, spatial: str) -> SpatialSize:
     given, mode = _given_axis(flags, axis), flags.one_of("pad_mode", ("default", "same", "valid"))
     dilated, pointwise = (
         any(flags.whole(f"dilation_{x}") > 1 for x in spatial),
@@ -164,10 +164,10 @@ def _axis(flags: _Flags, axis: str, spatial: str) -> Axis:
     if mode == "default" or (dilated and not pointwise):
         return given
     pad = max(given.taps - (given.image % given.stride or given.stride), 0) // 2 if mode == "same" else 0
-    return Axis(given.image, given.taps, given.stride, given.dilation, (pad, pad))
+    return SpatialSize(given.image, given.taps, given.stride, given.dilation, (pad, pad))
 
 
-def _transposed_axis(flags: _Flags, axis: str) -> Axis:
+def _transposed_axis(flags: _Flags, axis: str) -> SpatialSize:
     """The axis of the ordinary convolution whose backward-data pass this is."""
     given, name = _given_axis(flags, axis), f"trans_output_pad_{axis}"
     extra, pad = flags.whole(name), given.pad[0]
@@ -178,7 +178,7 @@ def _transposed_axis(flags: _Flags, axis: str) -> Axis:
     after = pad - max(0, extra - given.stride + 1)
     if after < 0:
         raise Unsupported(f"--{name} reaches a whole stride past the padding", flags.words[name].at)
-    return Axis(image, given.taps, given.stride, given.dilation, (pad, after))
+    return SpatialSize(image, given.taps, given.stride, given.dilation, (pad, after))
 
 
 def _kind(flags: _Flags, dtype: str, direction: Direction, spatial: str, transposed: bool) -> Kind:
@@ -189,7 +189,7 @@ def _kind(flags: _Flags, dtype: str, direction: Direction, spatial: str, transpo
     operands = []
     for layout, (first, second, axes), cast in zip(layouts, roles, casts, strict=True):
         names = {"n": first, "c": second, **dict(zip(IMAGE, axes, strict=True))}
-        operands.append(Operand(dtype, tuple(names[letter] for letter in layout), cast))
+        operands.append(Stored(dtype, tuple(names[letter] for letter in layout), cast))
     bias = direction == "fwd" and bool(flags.whole("bias"))
     # 0 is miopenMathDefault, which allows TF32.
     tf32 = flags.one_of("math_type", ("-1", "0", "1")) == "0" and dtype == "f32" and direction != "bwd_bias"

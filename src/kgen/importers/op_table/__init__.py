@@ -8,7 +8,7 @@ from kgen.importers.collecting import collect
 from kgen.importers.importer import Imported, Importer, Skipped, Source
 from kgen.importers.op_table.permutes import permute
 from kgen.importers.op_table.rows import HEADER, TENSOR, rows
-from kgen.model.syntax import Axis, Kernel, Name, Operand, Output, Setting, Size
+from kgen.model.syntax import Axis, Input, Kernel, Name, Output, Setting, Size
 
 DEFAULT_DTYPE = "bf16"
 
@@ -18,7 +18,7 @@ def _kernel(dtype: str, order: tuple[int, ...]) -> Kernel:
     moved = [string.ascii_lowercase[axis] for axis in order]
     return Kernel(
         f"{dtype}_{''.join(moved)}",
-        (Operand("x", dtype, tuple(Axis((dim,)) for dim in sorted(moved))),),
+        (Input("x", dtype, tuple(Axis((dim,)) for dim in sorted(moved))),),
         (Output("y", dtype, tuple(Axis((dim,)) for dim in moved), Name("x")),),
     )
 

@@ -38,13 +38,13 @@ _MOST_CHANNELS = 64  # on the narrower side of a group
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
     if not isinstance(form, Convolution) or form.sliding.sums_pixels or is_depthwise(form.sliding):
-        yield Rejection({}, "it takes forward and backward data convolutions that are not depthwise")
+        yield Rejection({}, "it takes forward and backward data convolutions that are not depthwise", matters=False)
         return
     rows = instructions_for(request.target, form.a.dtype, form.b.dtype, form.math)
     op = next((x for x in rows if x.engine == "mma" and (x.m, x.n, x.k, x.a_type.bits) == (OP_M, OP_N, OP_K, 16)), None)
     extents = extents_of(form.sliding, request)
     if op is None or "fma" in form.math:
-        yield Rejection({}, "it needs 16-bit floats and NVIDIA's mma")
+        yield Rejection({}, "it needs 16-bit floats and NVIDIA's mma", matters=request.target.dialect == "cuda")
     elif not request.pins and min(extents.channels, extents.filters) > _MOST_CHANNELS:
         yield Rejection({}, "a group has channels enough for a tiled engine")
     else:

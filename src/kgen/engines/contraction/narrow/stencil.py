@@ -22,7 +22,7 @@ _MOST_CHANNELS = 16  # on the narrower side of a group
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
     if not isinstance(form, Convolution):
-        yield Rejection({}, "it takes only convolutions whose window slides")
+        yield Rejection({}, "it takes only convolutions whose window slides", matters=False)
         return
     extents, sums_pixels = extents_of(form.sliding, request), form.sliding.sums_pixels
     if ("rounds" if sums_pixels else "split") in request.pins:

@@ -73,7 +73,7 @@ def _splits(tiles: int, steps: int, sms: int) -> list[int]:
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
     arithmetic = arithmetic_of(form) if request.target.has("wgmma") else f"{request.target.name} has no wgmma"
     if isinstance(arithmetic, str):
-        yield Rejection({}, arithmetic)
+        yield Rejection({}, arithmetic, matters=request.target.has("wgmma"))
         return
     batch, m, n, k = (extent_of(group)(request.values) for group in (form.batch, form.m, form.n, form.k))
     if not k or (not request.pins and batch * m * n * k < _SMALLEST_PRODUCT):
@@ -144,4 +144,6 @@ def _candidates(
 
 
 _KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}
-ENGINE = Engine("wgmma", {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "loader": LOADERS}, _propose)
+ENGINE = Engine(
+    "wgmma", {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "loader": LOADERS}, _propose, frozenset({"wgmma"})
+)

@@ -9,14 +9,14 @@ from kgen.engines.contraction.wgmma.im2col.walk import WALK_TYPE
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot, TmaLoad, tensor_map
 from kgen.normal.loops import Affine, Group, Loop, extent_of, substituted
-from kgen.normal.windows import Axis
+from kgen.normal.windows import SlidingAxis
 from kgen.symbolic import ONE
 
 
 @dataclass(frozen=True)
 class FilterFeed:
     source: Source  # its axes are the channels and the filters in either order, then the taps and the groups
-    axes: tuple[Axis, ...]
+    axes: tuple[SlidingAxis, ...]
     batch: Group
     group: Loop | None
     k_major: bool

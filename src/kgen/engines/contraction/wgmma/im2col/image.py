@@ -9,7 +9,7 @@ from kgen.engines.contraction.wgmma.im2col.walk import WALK_TYPE
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot, TmaLoad, plus, tensor_map
 from kgen.normal.loops import Affine, Group, Loop, extent_of
-from kgen.normal.windows import Axis
+from kgen.normal.windows import SlidingAxis
 from kgen.plan import Im2col
 from kgen.symbolic import ONE, ZERO, Int, Values, ceil_div, lift, round_up
 
@@ -17,7 +17,7 @@ _FIELD_BITS = {1: 16, 2: 8, 3: 5}  # of each corner and tap offset, by the count
 _MAX_STRIDE = 8
 
 
-def window_conditions(axes: tuple[Axis, ...]) -> list[Int]:
+def window_conditions(axes: tuple[SlidingAxis, ...]) -> list[Int]:
     """When the window fits TMA's fields. The hardware drops an offset's high bits, and says nothing."""
     if len(axes) not in _FIELD_BITS:
         return [ZERO]
@@ -31,7 +31,7 @@ def window_conditions(axes: tuple[Axis, ...]) -> list[Int]:
     ]
 
 
-def inside_share(axis: Axis, values: Values) -> float:
+def inside_share(axis: SlidingAxis, values: Values) -> float:
     """How many of an axis's pairs of a pixel and a tap are not on the padding."""
     sizes = (axis.pixel.extent, axis.tap.extent, axis.position.extent, axis.stride, axis.dilation, axis.start)
     pixels, taps, positions, stride, dilation, start = (size(values) for size in sizes)
@@ -40,7 +40,7 @@ def inside_share(axis: Axis, values: Values) -> float:
     return sum(max(0, count) for count in inside) / (pixels * taps)
 
 
-def _upper_corner(axis: Axis) -> Int:
+def _upper_corner(axis: SlidingAxis) -> Int:
     """From the last position to the last pixel's first tap."""
     return axis.start + (axis.pixel.extent - 1) * axis.stride - (axis.position.extent - 1)
 
@@ -50,7 +50,7 @@ class ImageFeed:
     """A box is a run of channels of many pixels, under one tap. The pixels are a tile's rows, or else its k."""
 
     source: Source  # its axes are the channels, the positions and the images
-    axes: tuple[Axis, ...]
+    axes: tuple[SlidingAxis, ...]
     images: Group
     channels: Int  # in one group
     batch: Group

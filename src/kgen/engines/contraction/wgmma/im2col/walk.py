@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.normal.loops import Group
-from kgen.normal.windows import Axis
+from kgen.normal.windows import SlidingAxis
 from kgen.symbolic import ONE, Int
 
 WALK_TYPE = "const Walk&"  # of the `k` that a load then takes
@@ -32,7 +32,7 @@ class WalkCode:
 
 @dataclass(frozen=True)
 class TapWalk:
-    axes: tuple[Axis, ...]
+    axes: tuple[SlidingAxis, ...]
     channels: Int
     batch: Group
 

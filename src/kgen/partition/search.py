@@ -1,0 +1,171 @@
+"""Picks the cheapest cover of a graph by regions, and a schedule for each.
+
+The search starts from each anchor's plainest claim. It then tries the others, one anchor at a time, and keeps one if
+the whole cover's estimate falls. A `schedule` line binds every region that has a product, or else the largest.
+"""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from kgen.engines.schedule import COMMON_KNOBS, FUSE, YES_NO, Knobs
+from kgen.engines.select import Survey, signature, survey
+from kgen.engines.shapes import SHAPES
+from kgen.engines.tuning import Entry, StaleTuningWarning, look_up, look_up_whole
+from kgen.errors import Unsupported
+from kgen.model.graph import Collective, Node, Reduce
+from kgen.model.program import Program
+from kgen.normal.expansion import expansions
+from kgen.normal.outline import Claim, Outline
+from kgen.partition.cutting import Cover, cut
+from kgen.partition.memory import joined
+from kgen.plan import Choice, Part, Region, plan_values
+from kgen.symbolic import Values
+from kgen.tables.targets import Target
+
+_Offers = Mapping[Node, Sequence[tuple[str, Claim]]]  # for each anchor, the plainest first
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How one region came by its schedule."""
+
+    part: Part
+    pins: Knobs  # what bound it, from a `schedule` line or a table
+    entry: Entry | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    choice: Choice
+    cover: Cover
+    decisions: tuple[Decision, ...]
+
+
+def choose(
+    program: Program, sizes: Values, target: Target, pins: Knobs, addresses: Values | None = None, tuned: bool = True
+) -> Choice:
+    """The schedule that the pins ask for; with none, a tuning table's; with none there, the cost model's."""
+    return Search(program, sizes, target, addresses).decide(pins, tuned).choice
+
+
+class Search:
+    """One problem's. Tensors are taken to be aligned unless `addresses` says otherwise."""
+
+    def __init__(self, program: Program, sizes: Values, target: Target, addresses: Values | None = None) -> None:
+        self._program, self._sizes, self._target, self._addresses = program, sizes, target, addresses or {}
+        self._surveys: dict[Hashable, Survey] = {}
+        outlines = (Outline(form, sizes) for form in expansions(program, sizes))
+        self._forms = [(outline, self._offers(outline)) for outline in outlines]
+
+    def _offers(self, outline: Outline) -> _Offers:
+        shapes = [shape for shape in SHAPES.values() if any(x.features <= self._target.features for x in shape.engines)]
+        return {x: [(s.name, claim) for s in shapes for claim in s.claims(outline, x)] for x in outline.anchors}
+
+    def survey(self, region: Region, pins: Knobs) -> Survey:
+        key = (region.shape, region.program.outputs, region.program.results, *pins.items())
+        if key not in self._surveys:
+            addresses = {name: self._addresses.get(name, 0) for name in region.program.tensors}
+            self._surveys[key] = survey(region, self._sizes, self._target, pins, addresses)
+        return self._surveys[key]
+
+    def decide(self, pins: Knobs, tuned: bool) -> Outcome:
+        # Tables are measured on aligned tensors.
+        tuned = tuned and not pins and not any(address % 16 for address in self._addresses.values())
+        if tuned and (whole := self.whole_entry()):
+            try:
+                return self._decide(whole[1].knobs, whole[1], tuned)
+            except Unsupported as refusal:
+                _warn_stale(whole[1], refusal)
+        return self._decide(pins, None, tuned)
+
+    def whole_entry(self) -> tuple[str, Entry] | None:
+        """A row of a table that is for several regions at once, with its key."""
+        outline, offers = self._forms[0]
+        regions = _cut(outline, offers, {}).regions
+        keys = (signature(region, self._sizes) for region in regions)
+        return look_up_whole(self._program, self._target, keys) if len(regions) > 1 else None
+
+    def _decide(self, pins: Knobs, entry: Entry | None, tuned: bool) -> Outcome:
+        cover = self.cover(pins)
+        bound = self._bound(cover)
+        decisions = [
+            self._schedule(region, self._pins(region, bound, pins), entry if region in bound else None, tuned)
+            for region in cover.regions
+        ]
+        parts = [decision.part for decision in decisions]
+        could_fuse = self._program.products and (cover.fuses or len(parts) > 1 or FUSE in pins)
+        ending = f", {FUSE}={YES_NO[cover.fuses]}" if could_fuse else ""
+        schedule = "; ".join(dict.fromkeys(part.schedule + ending for part in parts if part.region in bound))
+        values = plan_values(self._sizes, self._target.sm_count, {})
+        return Outcome(joined(parts, cover.temporaries, schedule, values), cover, tuple(decisions))
+
+    def _schedule(self, region: Region, pins: Knobs, entry: Entry | None, tuned: bool) -> Decision:
+        if tuned and not entry and (own := look_up(self._program, self._target, signature(region, self._sizes))):
+            try:
+                return Decision(self.survey(region, own.knobs).best(), own.knobs, own)
+            except Unsupported as refusal:
+                _warn_stale(own, refusal)
+        return Decision(self.survey(region, pins).best(), pins, entry)
+
+    def cover(self, pins: Knobs) -> Cover:
+        covers = [cover for outline, offers in self._forms for cover in self._best_cover(outline, offers, pins)]
+        if not covers:
+            raise Unsupported(f"schedule {FUSE}=yes is refused: no engine on {self._target.name} fuses this kernel")
+        return covers[0] if len(covers) == 1 else min(covers, key=lambda cover: self._estimate_us(cover, pins))
+
+    def _best_cover(self, outline: Outline, every: _Offers, pins: Knobs) -> Iterator[Cover]:
+        wanted = pins.get(FUSE)
+        offers = {
+            anchor: [offer for offer in offers if YES_NO[offer[1].fuses] == wanted] or offers
+            for anchor, offers in every.items()
+        }
+        taken: dict[Node, int] = {}
+        best = _cut(outline, offers, taken, every)
+        for anchor in offers:
+            for number in range(1, len(offers[anchor])):
+                trial = _cut(outline, offers, {**taken, anchor: number}, every)
+                if self._estimate_us(trial, pins) < self._estimate_us(best, pins):
+                    best, taken[anchor] = trial, number
+        if best.fuses or wanted != "yes":
+            yield best
+
+    def _estimate_us(self, cover: Cover, pins: Knobs) -> float:
+        bound = self._bound(cover)
+        try:
+            found = [self.survey(region, self._pins(region, bound, pins)).candidates for region in cover.regions]
+        except Unsupported:
+            return math.inf
+        return sum(candidates[0][1].estimate_us if candidates else math.inf for candidates in found)
+
+    def _bound(self, cover: Cover) -> list[Region]:
+        """The regions that a `schedule` line is about."""
+
+        def weight(region: Region) -> tuple[int, int]:
+            found = [x for x in region.program.nodes if isinstance(x, Collective)]
+            dims = found[-1].space if found else region.program.outputs[0].dims
+            return max((1 + (not isinstance(x, Reduce)) for x in found), default=0), math.prod(
+                self._sizes[dim] for dim in dims
+            )
+
+        return [region for region in cover.regions if region.program.products] or [max(cover.regions, key=weight)]
+
+    def _pins(self, region: Region, bound: Sequence[Region], pins: Knobs) -> Knobs:
+        return {name: x for name, x in pins.items() if name != FUSE and (region in bound or name in COMMON_KNOBS)}
+
+
+def _cut(outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _Offers | None = None) -> Cover:
+    """A claim that reaches into an earlier one gives way to its anchor's plainest."""
+    claims: list[tuple[str, Claim]] = []
+    owned: set[Node] = set()
+    for anchor in (anchor for anchor in outline.anchors if anchor not in owned):
+        shape, claim = offers[anchor][taken.get(anchor, 0)]
+        claims.append((every or offers)[anchor][0] if claim.owned & owned else (shape, claim))
+        owned |= claims[-1][1].owned
+    return cut(outline, claims)
+
+
+def _warn_stale(entry: Entry, refusal: Unsupported) -> None:
+    message = f"{entry.at}: this entry no longer applies, and is passed over: {refusal}"
+    warnings.warn(message, StaleTuningWarning, stacklevel=1)
