@@ -1,8 +1,12 @@
 import fcntl
 import gc
+import math
+import random
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import support
 from hypothesis import HealthCheck, settings
 
 from kgen.runtime import gpu
@@ -12,13 +16,38 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+ONLY_EMULATED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:10", metavar="FIRST:END", help="of the random kernels")
+    parser.addoption(
+        "--compile-one-in",
+        type=int,
+        default=1,
+        metavar="N",
+        help="have `check` compile for the GPU in one of every N cases of a test that runs on the emulator",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """The GPU's compiler costs as much as all the rest of a check. Each test keeps some cases, drawn by the commit."""
+    cases, stride = defaultdict(list), config.getoption("--compile-one-in")
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, group in cases.items():
+        draw = random.Random(f"{support.commit()} {name}")
+        for item in draw.sample(group, len(group) - math.ceil(len(group) / stride)):
+            item.stash[ONLY_EMULATED] = True
+
+
+def pytest_collection_finish():
+    gc.freeze()  # PyTorch alone is hundreds of thousands of objects, which every full collection would visit
 
 
 def pytest_runtest_setup(item):
+    support.only_emulated = item.stash.get(ONLY_EMULATED, False)
     if item.get_closest_marker("gpu") and not gpu.is_present():
         pytest.skip("no GPU")
 

@@ -1,5 +1,8 @@
 """Builds and checks specs in this process."""
 
+import functools
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,15 @@ from kgen.tables.targets import target_named
 from kgen.toolchain.binary import compile_instance
 
 ROOT = Path(__file__).resolve().parents[1]
+only_emulated = False  # for the running test; see `--compile-one-in`
+
+
+@functools.cache
+def commit():
+    """A seed that is new for each commit, and the same for each run of it. Outside a repository it is empty."""
+    if not shutil.which("git"):
+        return ""
+    return subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
 def choices(text, target="sm_90a"):
@@ -37,7 +49,8 @@ def check(device, text, target="sm_90a", edges=True):
     """Compile a spec for the target, and validate it at its sizes and its instances' edges. Returns the choices."""
     chosen = choices(text, target)
     for problem, choice in chosen:
-        compile_instance(choice.instance)
+        if not only_emulated:
+            compile_instance(choice.instance)
         extra = edge_sizes(problem.program, choice.plan, problem.sizes) if edges else []
         for sizes in (problem.sizes, *extra):
             validate(device, problem.program, choice, sizes, problem.scalars)

@@ -16,11 +16,26 @@ jobs:
   checks:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [checks, targets]
+    env:
+      KGEN_CACHE_DIR: ${{ github.workspace }}/.kgen-cache
+      # Set this variable to an index of PyTorch's CPU builds. Without it, pip takes a CUDA build of several GB.
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with: {python-version: "3.11", cache: pip}
-      - run: .ci/run checks
+      # A saved cache cannot change, so each commit saves its own and starts from the latest.
+      - uses: actions/cache@v4
+        with:
+          path: ${{ env.KGEN_CACHE_DIR }}
+          key: kgen-${{ matrix.part }}-${{ github.sha }}
+          restore-keys: kgen-${{ matrix.part }}-
+      - run: .ci/run ${{ matrix.part }}
+      - run: ./run cache --max-size 500
 
   build:
     runs-on: ubuntu-latest
@@ -36,7 +51,6 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with: {python-version: "3.11", cache: pip}
-      # A saved cache cannot change, so each commit saves its own and starts from the latest.
       - uses: actions/cache@v4
         with:
           path: ${{ env.KGEN_CACHE_DIR }}

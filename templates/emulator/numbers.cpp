@@ -1,4 +1,5 @@
 // Conversions for any row of the dtype table.
+#include <algorithm>
 #include <cmath>
 
 #include "numbers.h"
@@ -27,7 +28,7 @@ unsigned narrow(const Format& format, float value) {
   const unsigned sign = 1u << (format.bits - 1);
   if (value != value) return has_unsigned_zero(format) ? sign : sign - 1;
   // One step past the largest value is infinity's code.
-  const double size = std::fmin(std::fabs(value), format.saturates ? format.largest : power_of_two(format.exponent_bias + 1));
+  const double size = std::min<double>(std::fabs(value), format.saturates ? format.largest : power_of_two(format.exponent_bias + 1));
   const int exponent = std::max(int(bit_cast<uint64_t>(size) >> 52) - 1023, 1 - format.exponent_bias);
   const unsigned steps = std::lrint(size * power_of_two(format.mantissa_bits - exponent));
   const unsigned code = ((exponent + format.exponent_bias - 1) << format.mantissa_bits) + steps;

@@ -7,7 +7,8 @@ from pathlib import Path
 from kgen.resources import PACKAGE, data_dir
 from kgen.toolchain.cache import digest
 
-_FRONT = ("api", "bench", "cli", "importers", "report")  # these come before a kernel, or after its results
+# These come before a kernel, or only call what chooses and checks one.
+_FRONT = ("api", "bench", "cli", "doctor.py", "export", "importers", "report", "tune")
 _GENERATOR = ("emit", "engines", "normal")  # these reach a check only through a source and a plan
 
 
