@@ -145,6 +145,14 @@ def test_tasks_share_the_gpu_only_while_they_fit():
 
 
 @pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts a background job with SIGINT ignored, and the builds here would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
 def no_core_dumps():
     limits = resource.getrlimit(resource.RLIMIT_CORE)
     resource.setrlimit(resource.RLIMIT_CORE, (0, limits[1]))
