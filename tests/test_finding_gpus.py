@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, choices
+from support import choices
 
 from kgen import doctor
 from kgen.errors import Error
@@ -106,6 +106,9 @@ print(*ThreadPoolExecutor(4).map(call, [ones * factor for factor in range(4)]))
 def test_a_process_may_make_its_first_calls_from_several_threads(ones):
     if "torch" in ones:
         pytest.importorskip("torch")
-    command, environment = [sys.executable, "-c", FIRST_CALLS.format(ones=ones)], {"PYTHONPATH": str(ROOT / "src")}
+    command, environment = (
+        [sys.executable, "-c", FIRST_CALLS.format(ones=ones)],
+        {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert result.stdout == "[0.0] [2.0] [4.0] [6.0]\n", result.stderr

@@ -38,6 +38,14 @@ def candidate(model: str, knobs: Knobs, terms: Mapping[str, float], lower: Calla
     return Candidate(knobs, estimate_us(weights, terms), lower, terms, model)
 
 
+def guess(model: str, knobs: Knobs, terms: Mapping[str, float], lower: Callable[[Draft], None]) -> Candidate:
+    """For an engine that may never have been fitted. Its terms count as they are until it is."""
+    if model in WEIGHTS:
+        return candidate(model, knobs, terms, lower)
+    weights = {"sharpness": DEFAULT_SHARPNESS, **dict.fromkeys(terms, 1.0)}
+    return Candidate(knobs, estimate_us(weights, terms), lower, terms, model)
+
+
 @functools.cache
 def _weights(model: str) -> Mapping[str, float]:
     return {"sharpness": DEFAULT_SHARPNESS, **dict.fromkeys(UNFITTED.get(model, ()), 1.0), **WEIGHTS.get(model, {})}

@@ -1,6 +1,7 @@
 """The shapes of region. Of those that claim the same anchor, the plainest comes first."""
 
-from kgen.engines import contraction, maps, reductions
-from kgen.engines.contraction import folding
+from kgen.engines import attention, indexed, maps, reductions
+from kgen.engines.contraction import shapes as contraction
 
-SHAPES = {shape.name: shape for shape in (contraction.SHAPE, folding.SHAPE, maps.SHAPE, reductions.SHAPE)}
+_ALL = (*contraction.SHAPES, *attention.SHAPES, *indexed.SHAPES, maps.SHAPE, reductions.SHAPE)
+SHAPES = {shape.name: shape for shape in _ALL}

@@ -1,0 +1,20 @@
+"""The shapes of region that have one contraction."""
+
+from kgen.engines.contraction import direct, folding, tiled
+from kgen.engines.contraction.claims import plain_claims
+from kgen.engines.contraction.facts import signature
+from kgen.engines.contraction.narrow import patch, stencil
+from kgen.engines.contraction.wgmma import engine as wgmma
+from kgen.engines.schedule import Shape
+from kgen.model.program import Program
+from kgen.normal.contraction import Contraction, matmul_form
+from kgen.normal.convolution import convolution_form
+from kgen.symbolic import Values
+
+
+def _normalise(program: Program, sizes: Values) -> Contraction:
+    return convolution_form(program, sizes) if program.windows else matmul_form(program, sizes)
+
+
+_ENGINES = (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE, patch.ENGINE)
+SHAPES = (Shape("contraction", _normalise, signature, _ENGINES, plain_claims), folding.SHAPE)
