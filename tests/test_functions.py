@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import choices
+from support import choices, compute
 
 from kgen.check.compare import compare, expectations
 from kgen.check.data import encode
@@ -13,6 +13,7 @@ from kgen.check.memory import Memory
 from kgen.check.reference import Reference
 from kgen.tables.dtypes import DTYPES
 from kgen.tables.functions import FUNCTIONS
+from kgen.toolchain.binary import compile_instance
 
 _GROUP = 16  # rows that share a kernel
 _TYPED_ROWS = {
@@ -57,3 +58,24 @@ def test_a_function_is_within_its_bound(device, dtype, index):
     reference, outputs = computed(device, dtype, index // _GROUP)
     tensor, node = (items[1 + index % _GROUP] for items in (reference.program.outputs, reference.program.results))
     assert compare(np, tensor, outputs[tensor.name], expectations(reference, tensor, node)) <= 1
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_angles_of_any_size_and_powers_of_two(device, dtype, target):
+    """The validator lets an argument move by a few roundoffs, which for a large angle would allow anything."""
+    if device.kind == "gpu" and target != "sm_90a":
+        pytest.skip("it is for another chip")
+    kind, random = np.finfo(DTYPES[dtype].numpy), np.random.default_rng(0)
+    powers = np.arange(kind.minexp, kind.maxexp)
+    near_zeros = np.rint(np.geomspace(1, 1e15, 2000)) * (np.pi / 2)
+    sizes = [np.ldexp(random.uniform(1, 1.99, powers.size), powers), near_zeros, random.uniform(0, 2**22, 2000)]
+    x = (np.concatenate(sizes) * random.choice([-1, 1], powers.size + 4000)).astype(kind.dtype).astype(float)
+    outputs = f"out s: {dtype}[n] = sin(x); out c: {dtype}[n] = cos(x); out e: {dtype}[m] = exp2(k)"
+    text = f"x: {dtype}[n]; k: {dtype}[m]; {outputs}; out l: {dtype}[m] = log2(exp2(k))"
+    ((problem, choice),) = choices(f"kernel k {{ {text}; size n={x.size}, m={powers.size} }}", target)
+    assert not any(compile_instance(instance).spill_bytes for instance in choice.instances)
+    found = compute(device, problem, choice, x=x, k=powers)
+    np.testing.assert_allclose([found["s"], found["c"]], [np.sin(x), np.cos(x)], rtol=3 * kind.eps)
+    assert (found["e"] == 2.0**powers).all()
+    assert (found["l"] == powers).all()

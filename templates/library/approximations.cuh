@@ -34,6 +34,12 @@ INLINE f64 exp_of_sum(f64 high, f64 low) {
 
 INLINE f64 math_exp(f64 x) { return exp_of_sum(x, 0); }
 
+INLINE f64 math_exp2(f64 x) {
+  if (!(__builtin_fabs(x) < 1100)) return x < 0 ? 0 : x * __builtin_inf();
+  const f64 n = math_rint(x);
+  return __builtin_ldexp(1 + small_expm1((x - n) * 0.6931471805599453), int(n));
+}
+
 INLINE f64 fast_exp(f64 x) { return math_exp(x); }
 
 // log x as the result plus `low`, which pow needs. With x = 2^n m and s = (m - 1) / (m + 1), it is n log 2 + 2 atanh s.
@@ -54,6 +60,13 @@ INLINE f64 log_in_parts(f64 x, f64& low) {
 INLINE f64 math_log(f64 x) {
   f64 low;
   return log_in_parts(x, low);
+}
+
+// 1 / log 2 has two parts as well, so that a power of two gives a whole number.
+INLINE f64 math_log2(f64 x) {
+  f64 low;
+  const f64 high = log_in_parts(x, low);
+  return high - high != 0 ? high : __builtin_fma(high, 1.4426950408889634, low * 1.4426950408889634 + high * 2.0355273740931033e-17);
 }
 
 template <class T> INLINE T math_pow(T x, T y) {

@@ -12,7 +12,7 @@ INLINE f64 fast_reciprocal(f64 x) { return 1 / x; }
 
 {# For HIP, library/approximations.cuh has these. #}
 {% if target.dialect == "cuda" %}
-{% for name in ("exp", "log") %}
+{% for name in ("exp", "exp2", "log", "log2") %}
 INLINE f64 math_{{ name }}(f64 x) { return __builtin_{{ name }}(x); }
 
 {% endfor %}

@@ -1,8 +1,11 @@
-{% for name in ("rint", "trunc", "floor", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf") %}
+{% for name in ("rint", "trunc", "floor", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf") %}
 INLINE f32 math_{{ name }}(f32 x) { return {{ name }}f(x); }
 INLINE f64 math_{{ name }}(f64 x) { return {{ name }}(x); }
 
 {% endfor %}
+INLINE f32 math_fma(f32 x, f32 y, f32 z) { return fmaf(x, y, z); }
+INLINE f64 math_fma(f64 x, f64 y, f64 z) { return fma(x, y, z); }
+
 INLINE f32 math_pow(f32 x, f32 y) { return powf(x, y); }
 INLINE f64 math_pow(f64 x, f64 y) { return pow(x, y); }
 
