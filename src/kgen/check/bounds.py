@@ -1,8 +1,9 @@
 """Reference values, with bounds on how far a right kernel may be from them. docs/numerics.md derives the bounds."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from kgen.check.masks import any_true
@@ -29,17 +30,47 @@ class Value:
     exact: Array
     dims: Dims  # one for each axis; an axis may have length 1, and broadcast
     slack: Slack | None = None  # None: the kernel must get exactly this
+    integers: Array | None = None  # of an s64 value, which float64 may not hold
+
+    def map(self, change: Callable[[Array], Array], dims: Dims) -> "Value":
+        """For a change that only moves elements."""
+        slack = self.slack and Slack(change(self.slack.worst), change(self.slack.typical))
+        return Value(change(self.exact), dims, slack, None if self.integers is None else change(self.integers))
 
     def aligned(self, dims: Dims) -> "Value":
-        def align(array: Array) -> Array:
-            return align_axes(array, self.dims, dims)
+        return self if dims == self.dims else self.map(lambda array: align_axes(array, self.dims, dims), dims)
 
-        return Value(align(self.exact), dims, self.slack and Slack(align(self.slack.worst), align(self.slack.typical)))
+    def widened(self, slack: Slack | None) -> "Value":
+        return replace(self, slack=slack + self.slack) if slack else self
+
+    def as_integers(self) -> Array:
+        return self.exact.astype("int64") if self.integers is None else self.integers
+
+    # A factor that every chunk of a product uses is looked at once.
+    @cached_property
+    def magnitude(self) -> Array:
+        return abs(self.exact)
+
+    @cached_property
+    def is_short(self) -> bool:
+        """Whether no element has more than the 11 significant bits of an f16."""
+        return not any_true(self.exact.astype("float32").ravel().view("uint32") & 0x1FFF != 0)
+
+
+def join(xp: Any, values: Sequence[Value], merge: Callable[[Sequence[Array]], Array], dims: Dims) -> Value:
+    """For a merge that only moves elements."""
+    slack, integers, none = None, None, uniform(xp.zeros(()))
+    if any(value.slack for value in values):
+        slacks = [value.slack or none for value in values]
+        slack = Slack(merge([x.worst for x in slacks]), merge([x.typical for x in slacks]))
+    if any(value.integers is not None for value in values):
+        integers = merge([value.as_integers() for value in values])
+    return Value(merge([value.exact for value in values]), dims, slack, integers)
 
 
 def align_axes(array: Array, dims: Dims, to: Dims) -> Array:
     """A view with the axes in the order of `to`, and an axis of length 1 for each name that `dims` lacks."""
-    if dims == to or not dims:
+    if dims == to or not array.ndim:
         return array
     turned = array.transpose([dims.index(dim) for dim in to if dim in dims])
     return turned[tuple(slice(None) if dim in dims else None for dim in to)]
@@ -47,6 +78,11 @@ def align_axes(array: Array, dims: Dims, to: Dims) -> Array:
 
 def uniform(bound: Array) -> Slack:
     return Slack(bound, bound)
+
+
+def unknown(xp: Any, doubt: Array) -> Slack:
+    """Where there is doubt, a right kernel may give anything."""
+    return uniform(xp.where(doubt, math.inf, 0.0))
 
 
 def add_up(slacks: Sequence[Slack | None]) -> Slack | None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from kgen.check.bounds import align_axes
 from kgen.check.data import decode
-from kgen.check.masks import first_true
+from kgen.check.masks import any_true, first_true
 from kgen.check.memory import element_name
-from kgen.check.reference import Reference, before_conversion
+from kgen.check.reference import Reference
 from kgen.errors import Failure
 from kgen.model.graph import Cast, Load, Node
 from kgen.model.program import Tensor
@@ -48,9 +48,9 @@ def expectations(reference: Reference, tensor: Tensor, node: Node) -> Iterator[E
     if isinstance(node, Load):
         yield Bits(align_axes(reference.tensors[node.tensor], node.dims, tensor.dims))
         return
-    for window in reference.windows(tensor.dims) if all(reference.sizes[dim] for dim in tensor.dims) else ():
+    for window in reference.windows(tensor.dims, [node]) if all(reference.sizes[dim] for dim in tensor.dims) else ():
         if isinstance(node, Cast) and not node.wraps and dtype != BOOL:
-            value = before_conversion(xp, node, reference.value(node.args[0], window)).aligned(tensor.dims)
+            value = reference.value(node.args[0], window).aligned(tensor.dims)
         else:
             value = reference.value(node, window).aligned(tensor.dims)
         part = tuple(window.get(dim, slice(0, None)) for dim in tensor.dims)
@@ -61,11 +61,14 @@ def expectations(reference: Reference, tensor: Tensor, node: Node) -> Iterator[E
             continue
         finite = xp.isfinite(value.exact)
         bound, typical = (xp.where(finite, x, 0.0) for x in (value.slack.worst, value.slack.typical))
+        if any_true(free := ~xp.isfinite(bound)):  # a position or a member is in doubt
+            bound, typical = xp.where(free, math.inf, bound), xp.where(free, 0.0, typical)
         # A right kernel rounds some number within the bound, so its result lies between the roundings of the two ends.
         ends = (value.exact - bound, value.exact + bound)
         low, high = ends if dtype == BOOL else (round_to(xp, end, dtype) for end in ends)
         count = math.prod(len(range(reference.sizes[dim])[cut]) for dim, cut in zip(tensor.dims, part, strict=True))
         yield Interval(part, exact, low, high, bound, _squares(xp.fmax(typical, 0.0)) * count / typical.size)
+    reference.forget()
 
 
 def compare(xp: Any, tensor: Tensor, bits: Array, expected: Iterable[Expected]) -> float:
@@ -85,7 +88,7 @@ def compare(xp: Any, tensor: Tensor, bits: Array, expected: Iterable[Expected]) 
             continue
         # The error that the output's own rounding does not explain.
         excess = xp.fmax(xp.abs(got - piece.exact) - spacing(xp, got, tensor.dtype) * 0.5, 0.0)
-        excess = xp.where(xp.isfinite(got), excess, 0.0)
+        excess = xp.where(xp.isfinite(got) & xp.isfinite(piece.bound), excess, 0.0)
         shares = xp.fmax(excess / piece.bound, 0.0)
         worst, squares = max(worst, float(shares.max())), _squares(excess)
         if squares > piece.allowed_squares and not witness:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kgen.check.bounds import (
@@ -9,27 +11,53 @@ from kgen.check.bounds import (
     Dims,
     Slack,
     Value,
+    add_up,
     align_axes,
     is_small_whole,
     summation_slack,
     typical_size,
+    uniform,
 )
 from kgen.check.masks import any_true
-from kgen.model.graph import Product, uncast
+from kgen.model.graph import Cast, Collective, Node, Product, Reduce, uncast, walk
 from kgen.symbolic import Values
-from kgen.tables.dtypes import F32, TF32
+from kgen.tables.dtypes import BF16, F16, F32, TF32
 from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to
 
 _FP8_ROUNDOFF = 2.0**-10  # under `math fp8`: 14 bits, truncated, relative to a partial sum of up to 128 terms
 
 
-def product(
-    xp: Any, node: Product, a: Value, b: Value, sizes: Values, math_modes: frozenset[str], whole: bool
-) -> Value:
-    """`whole` says that the data are small whole numbers, so that the answer may be exact."""
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a product's bound depends on besides its operands."""
+
+    math: frozenset[str]
+    whole: bool  # the data are small whole numbers, so that the answer may be exact
+    flushed_below: float  # the matrix instructions take smaller operands as 0
+
+
+def weights_of(operand: Node) -> Cast | None:
+    """The cast to 16 bits of a softmax of a product, which may round the weights before they are divided."""
+    cast = uncast(operand)
+    if not isinstance(cast, Cast) or cast.dtype not in (F16, BF16):
+        return None
+    return cast if any(isinstance(node, Product) for node in walk(softmaxes(cast))) else None
+
+
+def softmaxes(operand: Node) -> list[Reduce]:
+    """Those that reach an operand element by element."""
+    reached = walk([operand], stop=lambda node: isinstance(node, Collective))
+    return [x for x in reached if isinstance(x, Reduce) and x.reduction.name in ("softmax", "logsumexp")]
+
+
+def product(xp: Any, node: Product, operands: Sequence[Value], sizes: Values, arithmetic: Arithmetic) -> Value:
+    """An operand that has `weights_of` comes as it is before that cast."""
+    a, b = operands
+    a, b = _without_unused(xp, a, b, node.args[1]), _without_unused(xp, b, a, node.args[0])
 
     def multiply(left: Array, right: Array) -> Array:
+        left, right = xp.broadcast_to(left, a.exact.shape), xp.broadcast_to(right, b.exact.shape)
         if node.windows:
             return _convolve(xp, node, left, a.dims, right, b.dims, sizes)
         return _contract(xp, left, a.dims, right, b.dims, node.dims)
@@ -37,36 +65,65 @@ def product(
     exact = multiply(a.exact, b.exact)
     slack = None
     if node.dtype.is_float:
-        magnitudes = multiply(xp.abs(a.exact), xp.abs(b.exact))
-        if not (whole and is_small_whole(xp, a) and is_small_whole(xp, b)) or any_true(magnitudes >= EXACT_SUM_LIMIT):
-            slack = _rounding_slack(xp, node, exact, magnitudes, sizes, math_modes)
+        magnitudes = multiply(a.magnitude, b.magnitude)
+        is_whole = arithmetic.whole and is_small_whole(xp, a) and is_small_whole(xp, b)
+        if not is_whole or any_true(magnitudes >= EXACT_SUM_LIMIT):
+            slack = _rounding_slack(xp, node, (a, b), exact, magnitudes, sizes, arithmetic)
+        for cast in filter(None, map(weights_of, node.args)):
+            # Each weight is rounded once, and so is each term of the sum that divides them.
+            spread = xp.sqrt(multiply(a.exact * a.exact, b.exact * b.exact))
+            slack = Slack(2.01 * magnitudes, 2 * spread + xp.abs(exact)) * cast.dtype.roundoff + slack
     else:
         exact = round_to(xp, exact, node.dtype, wraps=True)
-    for operand, other, flipped in ((a, b, False), (b, a, True)):
-        if operand.slack:
-            errors = xp.broadcast_to(operand.slack.worst, operand.exact.shape)
-            order = slice(None, None, -1 if flipped else 1)
-            worst = multiply(*(errors, xp.abs(other.exact))[order])
-            slack = (
-                Slack(
-                    worst,
-                    xp.minimum(worst, 4 * xp.sqrt(multiply(*(errors * errors, other.exact * other.exact)[order]))),
-                )
-                + slack
-            )
+    for arg, operand, other, order in zip(node.args, (a, b), (b, a), (1, -1), strict=True):
+        if inherited := add_up([operand.slack, _underflow(xp, arg, operand, arithmetic.flushed_below)]):
+            errors = inherited.worst
+            worst = multiply(*(errors, other.magnitude)[::order])
+            squares = multiply(*(errors * errors, other.exact * other.exact)[::order])
+            slack = Slack(worst, xp.minimum(worst, 4 * xp.sqrt(squares))) + slack
     return Value(exact, node.dims, slack)
 
 
+def _without_unused(xp: Any, values: Value, weights: Value, source: Node) -> Value:
+    """A member that a softmax's `where` leaves out of every row adds nothing, whatever it is multiplied with."""
+    if not any(len(node.args) > 1 for node in softmaxes(source)) or not any_true(~xp.isfinite(values.exact)):
+        return values
+    rows = tuple(axis for axis, dim in enumerate(weights.dims) if dim not in values.dims)
+    shared = tuple(dim for dim in weights.dims if dim in values.dims)
+    used = align_axes(xp.asarray(weights.magnitude.sum(axis=rows) != 0), shared, values.dims)
+    return values.map(lambda array: xp.where(used, array, 0), values.dims)
+
+
+def _underflow(xp: Any, arg: Node, operand: Value, flushed_below: float) -> Slack | None:
+    """Of subnormal operands that the hardware flushes, and of weights that are rounded to subnormals."""
+    errors = None
+    if (cast := weights_of(arg)) and cast.dtype == F16:
+        errors = xp.minimum(operand.magnitude, 2.0**-F16.exponent_bias * 2 * F16.roundoff)
+    if flushed_below:
+        lost = xp.where(operand.magnitude < flushed_below, operand.magnitude, 0.0)
+        errors = errors if not any_true(lost != 0) else lost if errors is None else lost + errors
+    return None if errors is None else uniform(errors)
+
+
 def _rounding_slack(
-    xp: Any, node: Product, exact: Array, magnitudes: Array, sizes: Values, math_modes: frozenset[str]
+    xp: Any,
+    node: Product,
+    operands: Sequence[Value],
+    exact: Array,
+    magnitudes: Array,
+    sizes: Values,
+    arithmetic: Arithmetic,
 ) -> Slack:
-    terms = node.terms(sizes)
-    widest = max(uncast(arg).dtype.bits for arg in node.args)
-    as_tf32 = "tf32" in math_modes and node.dtype == F32
-    slack = summation_slack(xp, exact, magnitudes, terms, node.dtype.roundoff, truncates=widest < 32 or as_tf32)
-    coarse = _FP8_ROUNDOFF if "fp8" in math_modes and widest == 8 else TF32.roundoff if as_tf32 else 0
+    terms, bits = node.terms(sizes), [uncast(arg).dtype.bits for arg in node.args]
+    as_tf32 = "tf32" in arithmetic.math and node.dtype == F32
+    # Tensor cores may take any operands whose values fit 16 bits, however those were worked out.
+    narrow = node.dtype == F32 and all(width < 32 or x.is_short for width, x in zip(bits, operands, strict=True))
+    slack = summation_slack(xp, exact, magnitudes, terms, node.dtype.roundoff, truncates=narrow or as_tf32)
+    coarse = _FP8_ROUNDOFF if "fp8" in arithmetic.math and max(bits) == 8 else TF32.roundoff if as_tf32 else 0
     if coarse:
         slack += Slack(magnitudes * 2.01, typical_size(xp, exact, magnitudes, terms) * 2.01) * coarse
+    if arithmetic.flushed_below:
+        slack += uniform(xp.minimum(magnitudes, terms * 2.0 ** (1 - F32.exponent_bias)))
     return slack
 
 

@@ -2,28 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from kgen.check.bounds import Slack, Value, add_up, uniform
+from kgen.check import elementwise, positions
+from kgen.check.bounds import Value
 from kgen.check.data import decode
-from kgen.check.masks import any_true
-from kgen.check.products import product
+from kgen.check.products import Arithmetic, product, weights_of
 from kgen.check.reductions import reduce
-from kgen.model.graph import Apply, Cast, Const, Load, Node, Param, Product, Reduce, walk
+from kgen.model import graph
+from kgen.model.graph import Apply, Collective, Concat, Dims, Load, Node, Pick, Product, Scatter, Segment, Unfold, walk
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
-from kgen.tables.dtypes import F32
+from kgen.tables.dtypes import S64, DType
 from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to
 
 Window = Mapping[str, slice]  # the part of each dimension that is wanted; all of any that it leaves out
+_Key = tuple[Node, frozenset[tuple[str, range]]]
 _CHUNK_ELEMENTS = 1 << 23  # a few dozen such arrays of float64 are alive at once
-_FACTOR_ROOM = 4  # a product's factors need few copies, and are decoded again for every chunk
+_FACTOR_ROOM = 4  # a product's factors need few copies
 
 
 @dataclass(frozen=True)
@@ -34,137 +36,181 @@ class Reference:
     scalars: Scalars
     tensors: Mapping[str, Array]  # raw bits, with an axis for each declared dimension
     whole: bool = False  # the data are small whole numbers
+    flushed_below: float = 0.0  # the matrix instructions take smaller operands as 0
+    _known: dict[_Key, Value] = field(default_factory=dict, init=False)
 
     def value(self, node: Node, window: Window) -> Value:
-        return self._evaluate(node, window, {})
+        """What does not change from one window to the next, such as a product's weights, is worked out once."""
+        parts = {dim: range(self.sizes[dim])[cut] for dim, cut in window.items()}
+        parts = {dim: part for dim, part in parts.items() if len(part) < self.sizes[dim]}
+        for key in [key for key in self._known if not key[1] <= parts.items()]:
+            del self._known[key]
+        # A stack of its own, since a graph may be deeper than Python's.
+        pending = [root := _key(node, parts)]
+        while pending:
+            key = pending[-1]
+            needs = [] if key in self._known else self._needs(key[0], dict(key[1]))
+            if missing := [need for need in needs if need not in self._known]:
+                pending += missing
+            elif pending.pop() not in self._known:
+                self._known[key] = self._compute(key[0], [self._known[need] for need in needs], dict(key[1]))
+        return self._known[root]
 
-    def _evaluate(self, node: Node, window: Window, known: dict[tuple[Node, str], Value]) -> Value:
-        window = {dim: part for dim, part in window.items() if dim in node.dims}
-        key = (node, repr(sorted(window.items())))
-        if key not in known and (branch := self._branch_taken(node, known)):
-            known[key] = self._evaluate(branch, window, known).aligned(node.dims)
-        if key not in known:
-            reduced = node.over if isinstance(node, Reduce) else ()
-            inner = {dim: part for dim, part in window.items() if dim not in reduced}
-            known[key] = self._compute(node, [self._evaluate(arg, inner, known) for arg in node.args], window)
-        return known[key]
+    def forget(self) -> None:
+        self._known.clear()
 
-    def _branch_taken(self, node: Node, known: dict[tuple[Node, str], Value]) -> Node | None:
-        """Where scalars alone decide a choice, the other branch need not be worked out."""
-        if not isinstance(node, Apply) or node.function.name != "where" or node.args[0].dims:
-            return None
-        condition = self._evaluate(node.args[0], {}, known)
-        branch = node.args[1 if condition.exact else 2]
-        return branch if condition.slack is None and len(branch.dims) == len(node.dims) else None
+    def _needs(self, node: Node, parts: positions.Ranges) -> list[_Key]:
+        if isinstance(node, Apply) and node.function.name == "where" and not node.args[0].dims:
+            # Where scalars alone decide a choice, the other branch need not be worked out.
+            if (condition := self._known.get(key := _key(node.args[0], {}))) is None:
+                return [key]
+            branch = node.args[1 if condition.exact else 2]
+            if condition.slack is None and len(branch.dims) == len(node.dims):
+                return [_key(branch, parts)]
+        return [_key(arg, {dim: parts[dim] for dim in dims}) for arg, dims in _sources(node, parts)]
 
-    def _compute(self, node: Node, args: list[Value], window: Window) -> Value:
-        xp = self.xp
+    def _compute(self, node: Node, args: list[Value], parts: positions.Ranges) -> Value:
+        whole = _whole_dims(node)
+        ranges = {dim: parts[dim] if dim in parts and dim not in whole else range(self.sizes[dim]) for dim in node.dims}
+        value = self._computed(node, args, ranges)
+        if not any(dim in parts for dim in whole):
+            return value
+        cuts = tuple(_slice(parts[dim]) if dim in parts and dim in whole else slice(None) for dim in node.dims)
+        return value.map(lambda array: self.xp.broadcast_to(array, value.exact.shape)[cuts], node.dims)
+
+    def _computed(self, node: Node, args: list[Value], ranges: positions.Ranges) -> Value:
+        xp, sizes = self.xp, self.sizes
         match node:
-            case Const() | Param():
-                number = node.value if isinstance(node, Const) else self.scalars[node.name]
-                return Value(xp.asarray(round_to(np, np.asarray(float(number)), node.dtype)), ())
+            case graph.Const():
+                return self._number(node.value, node.dtype)
+            case graph.Param():
+                return self._number(self.scalars[node.name], node.dtype)
+            case graph.Extent():
+                return self._number(node.value(sizes), node.dtype)
+            case graph.Index():
+                count = xp.zeros(())
+                for dim in node.dims:
+                    count = count * sizes[dim] + positions.counted(xp, ranges, dim)
+                return Value(count, node.dims)
             case Load():
-                bits = self.tensors[node.tensor][(*(window.get(dim, slice(None)) for dim in node.dims), ...)]
-                return Value(decode(xp, bits, node.dtype), node.dims)
-            case Cast():
-                return _cast(xp, node, args[0])
+                return self._decoded(self._bits(node, ranges), node)
+            case graph.Cast():
+                return elementwise.cast(xp, node, args[0])
             case Apply():
-                return _apply(xp, node, [arg.aligned(node.dims) for arg in args])
+                args = [arg.aligned(node.dims) for arg in args]
+                return args[0] if len(args) < len(node.args) else elementwise.apply(xp, node, args)
+            case Pick():
+                return self._pick(node, args, ranges)
+            case Concat():
+                return positions.concat(xp, node, args, sizes, ranges)
+            case Unfold():
+                return positions.unfold(xp, node, args[0], args[1], sizes, ranges)
+            case Segment():
+                return positions.segment(xp, node, args[0], ranges)
+            case Scatter():
+                return positions.scatter(xp, node, args, sizes, ranges, self.whole)
             case Product():
-                return product(xp, node, args[0], args[1], self.sizes, self.program.math, self.whole)
-            case Reduce():
-                return reduce(xp, node, args[0], self.whole)
+                return product(xp, node, args, sizes, Arithmetic(self.program.math, self.whole, self.flushed_below))
+            case graph.Reduce() | graph.Scan():
+                return reduce(xp, node, args[0], self.whole, keep=args[1] if args[1:] else None)
+            case graph.Top():
+                return reduce(xp, node, args[0], self.whole, top=sizes[node.to])
         raise TypeError(node)
 
-    def windows(self, dims: tuple[str, ...]) -> Iterator[Window]:
+    def _number(self, number: int | float, dtype: DType) -> Value:
+        exact = self.xp.asarray(round_to(np, np.asarray(float(number)), dtype))
+        return Value(exact, (), None, self.xp.asarray(np.int64(number)) if dtype == S64 else None)
+
+    def _bits(self, node: Load, ranges: positions.Ranges) -> Array:
+        cuts = (_slice(ranges[dim]) if dim in ranges else slice(None) for dim in node.dims)
+        return self.tensors[node.tensor][(*cuts, ...)]
+
+    def _decoded(self, bits: Array, node: Node) -> Value:
+        integers = bits.view("int64") if node.dtype == S64 else None
+        return Value(decode(self.xp, bits, node.dtype), node.dims, None, integers)
+
+    def _pick(self, node: Pick, args: list[Value], ranges: positions.Ranges) -> Value:
+        xp, source = self.xp, node.args[0]
+        places = [arg.aligned(node.dims) for arg in args[-len(node.picked) :]]
+        at = {dim: place.exact for dim, place in zip(node.picked, places, strict=True)}
+        if isinstance(source, Load):  # of a table, only the rows that are picked are decoded
+            bits = self._bits(source, {dim: part for dim, part in ranges.items() if dim not in at})
+            take, inside = positions.taker(xp, source.dims, bits.shape, at, ranges)
+            value = positions.chosen(xp, inside, self._decoded(take(bits), node))
+        else:
+            value = positions.pick(xp, args[0], at, ranges)
+        return positions.doubted(xp, value, places)
+
+    def windows(self, dims: Dims, roots: Iterable[Node] | None = None) -> Iterator[Window]:
         """Pieces of an output with these dimensions, small enough that their float64 values fit in memory."""
-        nodes = self.program.nodes
-        whole = {dim for node in nodes if isinstance(node, Reduce) for dim in node.over}
-        whole |= {dim for w in self.program.windows for dim in (w.image, w.tap, w.convolved)}
-        factors = set(walk(arg for node in self.program.products for arg in node.args))
+        roots = list(self.program.results if roots is None else roots)
+        nodes = walk(roots)
+        whole = {dim for node in nodes for dim in _whole_dims(node)}
         steps = {dim: max(1, self.sizes[dim]) for dim in dims if dim not in whole}
+        factors = set(walk((x for node in nodes if isinstance(node, Product) for x in node.args), _is_collective))
+        shapes = [(dims, frozenset(steps), 1)] + [
+            (node.dims + (node.over if isinstance(node, Segment) else ()), cut, room)
+            for node, cut in _cut_values(roots, steps)
+            for room in [_FACTOR_ROOM if node in factors and not _is_collective(node) else 1]
+        ]
 
-        def largest(trial: Mapping[str, int]) -> list[int]:
-            extents = {**self.sizes, **trial}
-            shapes = [(dims, 1), *((node.dims, _FACTOR_ROOM if node in factors else 1) for node in nodes)]
-            return sorted((math.prod(extents[dim] for dim in shape) // room for shape, room in shapes), reverse=True)
+        def excess(trial: Mapping[str, int]) -> list[int]:
+            """The sizes of the values that are too large, the largest first."""
+            counts = (
+                math.prod(trial[dim] if dim in cut else self.sizes[dim] for dim in shape) // room
+                for shape, cut, room in shapes
+            )
+            return sorted((count for count in counts if count > _CHUNK_ELEMENTS), reverse=True)
 
-        while (now := largest(steps))[0] > _CHUNK_ELEMENTS:
+        while now := excess(steps):
             trials = [steps | {dim: (step + 1) // 2} for dim, step in steps.items() if step > 1]
-            best = min(trials, key=largest, default=steps)
-            if largest(best)[: now.count(now[0])] == now[: now.count(now[0])]:
+            if excess(best := min(trials, key=excess, default=steps)) == now:
                 break
             steps = best
         for starts in itertools.product(*(range(0, self.sizes[dim], step) for dim, step in steps.items())):
             yield {dim: slice(start, start + steps[dim]) for dim, start in zip(steps, starts, strict=True)}
 
 
-def before_conversion(xp: Any, node: Cast, value: Value) -> Value:
-    """The value that a cast rounds. Narrow floats are reached by way of f32, which may round once more."""
-    if node.dtype.is_float and node.dtype.bits < 32 and not F32.holds(node.args[0].dtype):
-        return Value(
-            value.exact, value.dims, uniform(xp.abs(round_to(xp, value.exact, F32) - value.exact)) + value.slack
-        )
-    return value
+def _is_collective(node: Node) -> bool:
+    return isinstance(node, Collective)
 
 
-def _cast(xp: Any, node: Cast, value: Value) -> Value:
-    if node.dtype.holds(node.args[0].dtype):
-        return value
-    value = before_conversion(xp, node, value)
-    exact = round_to(xp, value.exact, node.dtype, node.wraps)
-    if value.slack is None:
-        return Value(exact, node.dims)
-    # Next to a tie the result may be a whole step away, however small the error before it.
-    ends = (round_to(xp, value.exact + sign * value.slack.worst, node.dtype, node.wraps) for sign in (-1, 1))
-    return Value(exact, node.dims, uniform(_farthest(xp, exact, *ends)))
+def _slice(part: range) -> slice:
+    return slice(part.start, part.stop)
 
 
-def _farthest(xp: Any, centre: Array, low: Array, high: Array) -> Array:
-    """Past the edge of a function's domain, and between equal infinities, the distance is NaN, and is passed over."""
-    return xp.fmax(xp.fmax(xp.abs(low - centre), xp.abs(high - centre)), 0.0)
+def _key(node: Node, parts: positions.Ranges) -> _Key:
+    return node, frozenset((dim, part) for dim, part in parts.items() if dim in node.dims)
 
 
-def _apply(xp: Any, node: Apply, args: list[Value]) -> Value:
-    function, dtype = node.function, node.args[0].dtype
-    exacts = [arg.exact for arg in args]
+def _whole_dims(node: Node) -> Dims:
+    """Those of a node's dimensions that are worked out all at once."""
+    if isinstance(node, Product):
+        return tuple(dim for w in node.windows for dim in (w.image, w.tap, w.convolved) if dim in node.dims)
+    if isinstance(node, Concat | graph.Top):
+        return (node.to,)
+    return tuple(dim for dim in node.over if dim in node.dims) if isinstance(node, Collective) else ()
 
-    def at(index: int, shift: Array) -> Array:
-        moved = [x + shift if i == index else x for i, x in enumerate(exacts)]
-        return xp.asarray(function.reference(xp, *moved), dtype=xp.float64)
 
-    if dtype.is_float:
-        exact = at(-1, None)
-    else:
-        # A product of two s32 may need more bits than float64 has, and it is the low ones that are kept.
-        whole = function.reference(xp, *(x.astype(dtype.work.numpy) for x in exacts))
-        exact = xp.asarray(whole).astype(xp.float64)
-    slacks = []
-    for index, arg in enumerate(args):
-        slack = arg.slack
-        if dtype.is_float and function.roundoffs > 1 and not function.is_operator:
-            # A function of several steps is right for an argument a few roundoffs away.
-            slack = uniform(xp.abs(arg.exact) * (4 * dtype.roundoff)) + slack
-        if slack is None or function.name in ("+", "-"):
-            slacks.append(slack)
-        elif function.name == "*":
-            other = args[1 - index]
-            slacks.append(slack * (xp.abs(other.exact) + (other.slack.worst if other.slack else 0)))
-        else:
-            slacks.append(
-                Slack(*(_farthest(xp, exact, at(index, -e), at(index, e)) for e in (slack.worst, slack.typical)))
-            )
-    if dtype == F32 and function.name in ("+", "-", "*") and not any(slacks):
-        # The rounding is known, and is often none. A tie that follows must then go the right way.
-        error = xp.fmax(xp.abs(exact.astype(xp.float32) - exact), 0.0)
-        exact = xp.where(xp.isinf(error), xp.copysign(xp.inf, exact), exact)
-        slacks.append(uniform(2 * error) if any_true(error != 0) else None)
-    elif dtype.is_float and function.roundoffs:
-        size = xp.abs(exact) + (function.cancels(xp, *exacts) if function.cancels else 0)
-        # Subnormal results may be flushed on the way, and then multiplied by an argument of a hundred or so.
-        slacks.append(uniform(size * (function.roundoffs * dtype.roundoff) + 2.0 ** (9 - dtype.exponent_bias)))
-        exact = xp.where(xp.abs(exact) > dtype.largest, xp.copysign(xp.inf, exact), exact)
-    total = add_up(slacks)
-    if total and exact.ndim:
-        total = Slack(*(xp.broadcast_to(bound, exact.shape) for bound in (total.worst, total.typical)))
-    return Value(exact, node.dims, total)
+def _sources(node: Node, cut: Collection[str]) -> Iterator[tuple[Node, frozenset[str]]]:
+    """The values that a node is worked out from, each with those of the `cut` dimensions that it is cut along too."""
+    for at, arg in enumerate(node.args):
+        whole = {*_whole_dims(node), *(node.over if isinstance(node, Collective) else ())}
+        if isinstance(node, Pick) and at == 0:
+            if isinstance(arg, Load):
+                continue
+            whole |= set(node.picked)
+        elif isinstance(node, Concat):
+            whole.add(node.parts[at])
+        elif isinstance(node, Product) and (cast := weights_of(arg)):
+            arg = cast.args[0]
+        yield arg, frozenset(dim for dim in arg.dims if dim in cut and dim not in whole)
+
+
+def _cut_values(roots: Iterable[Node], cut: Collection[str]) -> set[tuple[Node, frozenset[str]]]:
+    found, pending = set(), [(root, frozenset(cut) & set(root.dims)) for root in roots]
+    while pending:
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += _sources(*item)
+    return found
