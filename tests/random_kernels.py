@@ -2,17 +2,20 @@
 
 import math
 
+from kgen.tables.dtypes import DTYPES
+
 FLOATS = ["f32", "f16", "bf16"] * 3 + ["f64", "f8e4m3", "f8e5m2"]
 TYPES = [*FLOATS, "s8", "u8", "s8", "s32"]
+ALL_TYPES = list(DTYPES)
 EXTENTS = [1, 1, 2, 3, 4, 5, 7, 8, 8, 16, 16, 17, 24, 31, 32, 33, 40, 48, 64, 64, 65, 72, 96, 127, 128, 136, 200, 520]
 UNARY = ["relu", "abs", "tanh", "gelu_tanh", "logistic", "silu", "leaky_relu", "hardswish", "elu", "neg", "f16", "bf16"]
 REDUCTIONS = ["sum", "sum", "mean", "var", "norm2", "min", "max", "amax", "argmax", "argmin", "nanmax"]
 
 
 class Spec:
-    def __init__(self, random, dims, limit):
+    def __init__(self, random, dims, limit, is_mixed=False):
         """The extents multiply to `limit` or less, before some are made large enough for other schedules."""
-        self.random, self.lines, self.settings = random, [], {}
+        self.random, self.lines, self.settings, self.is_mixed = random, [], {}, is_mixed
         self.sizes = {dim: random.choice(EXTENTS) for dim in dims}
         if random.random() < 0.3:
             self.sizes = {dim: -(-extent // 8) * 8 for dim, extent in self.sizes.items()}
@@ -75,7 +78,16 @@ class Spec:
         return "\n  ".join(["kernel drawn {", *self.lines, f"size {settings}"]) + "\n}"
 
 
+def _operand(spec, dtype, dims, shuffled):
+    name, random = spec.input(dtype, dims, shuffled), spec.random
+    for _ in range(random.choice([0, 1, 1, 2]) if spec.is_mixed else 0):
+        name = f"{random.choice([*ALL_TYPES, 'f16', 'bf16', 'relu', 'neg'])}({name})"
+    return name
+
+
 def _operand_types(spec):
+    if spec.is_mixed:
+        return spec.random.choices(ALL_TYPES, k=2)
     first = spec.random.choice(TYPES)
     if first == "f32" and spec.random.random() < 0.4:
         spec.lines.append(f"math {spec.random.choice(['tf32', 'fma'])}")
@@ -96,20 +108,27 @@ def _product(spec, batch, rows, columns, summed):
         dims = [*batch, *own, *summed] if random.random() < 0.5 else [*batch, *summed, *own]
         # The second operand may be the same for every batch.
         dims = [dim for dim in dims if dim not in batch or not operands or random.random() < 0.8]
-        name = spec.input(dtype, dims, shuffled)
+        name = _operand(spec, dtype, dims, shuffled)
         if random.random() < 0.12:
             name = f"{random.choice(['f16', 'bf16', 'f32'])}({name} * {spec.input('f32', spec.some(dims))})"
         operands.append(name)
     return f"matmul({', '.join(operands)} over {', '.join(summed)})"
 
 
-def matmul(random):
+def matmul(random, is_mixed=False):
     batch, rows, columns, summed = (
         [f"{letter}{i}" for i in range(random.choice(counts))]
         for letter, counts in zip("bmnk", ([0, 0, 1, 2], [1, 1, 1, 2, 0], [1, 1, 1, 2, 0], [1, 1, 1, 2]), strict=True)
     )
-    spec = Spec(random, batch + rows + columns + summed, 1 << 20)
+    spec = Spec(random, batch + rows + columns + summed, 1 << 20, is_mixed)
     return _finish(spec, _product(spec, batch, rows, columns, summed), batch + rows + columns, random.random() < 0.3)
+
+
+def plain_matmul(random):
+    """Operands as they lie in memory, which the special loaders want."""
+    spec, dtype = Spec(random, ["m", "n", "k"], 1 << 20), random.choice(["f32", "f16", "bf16"])
+    a, b = (spec.input(dtype, dims) for dims in (["m", "k"], ["n", "k"]))
+    return _finish(spec, f"matmul({a}, {b})", ["m", "n"], shuffled=False)
 
 
 def matmul_and_reduction(random):
@@ -124,11 +143,11 @@ def matmul_and_reduction(random):
     return spec.text()
 
 
-def convolution(random):
+def convolution(random, is_mixed=False):
     rank = random.choice([1, 2, 2, 2, 3])
     image, taps, convolved = list("dhw"[-rank:]), list("trs"[-rank:]), list("opq"[-rank:])
     groups = ["g"] if random.random() < 0.4 else []
-    spec = Spec(random, ["n", *groups, "c", "k"], 1 << 11)
+    spec = Spec(random, ["n", *groups, "c", "k"], 1 << 11, is_mixed)
     if groups and random.random() < 0.4:
         spec.sizes |= {"g": random.choice([8, 16, 24]), "c": 1, "k": random.choice([1, 1, 2])}
     spec.sizes["n"] = min(spec.sizes["n"], 64 if spec.is_large else 3)
@@ -156,7 +175,7 @@ def convolution(random):
     name, *operands, result, names = random.choice(
         [("conv", x, f, y, convolved), ("conv_bwd_data", y, f, x, image), ("conv_bwd_weight", x, y, f, taps)]
     )
-    a, b = (spec.input(dtype, dims, False) for dtype, dims in zip(_operand_types(spec), operands, strict=True))
+    a, b = (_operand(spec, dtype, dims, False) for dtype, dims in zip(_operand_types(spec), operands, strict=True))
     return _finish(spec, f"{name}({a}, {b} to {', '.join(names)})", result, False)
 
 
@@ -172,6 +191,7 @@ def elementwise(random):
 def reduction(random):
     dims = list("abcd"[: random.randint(1, 4)])
     spec = Spec(random, dims, 1 << 16)
+    spec.lines += ["math atomic"] * (random.random() < 0.1)
     over = random.sample(dims, random.randint(1, min(2, len(dims))))
     kept, axes = [dim for dim in dims if dim not in over], ", ".join(over)
     spec.lines.append(f"let x = {spec.post_ops(spec.input(random.choice(TYPES), dims), dims, 1)}")
@@ -186,4 +206,18 @@ def reduction(random):
     return _finish(spec, f"{name}(x over {axes})", kept)
 
 
-KINDS = {draw.__name__: draw for draw in (matmul, matmul_and_reduction, convolution, elementwise, reduction)}
+def mixed_matmul(random):
+    return matmul(random, is_mixed=True)
+
+
+def mixed_convolution(random):
+    return convolution(random, is_mixed=True)
+
+
+# By the shape of region that they are likely to have.
+KINDS = {
+    "contraction": [matmul, plain_matmul, convolution],
+    "folding": [matmul_and_reduction],
+    "map": [elementwise],
+    "reduction": [reduction],
+}

@@ -49,8 +49,8 @@ def check(device, text, target="sm_90a", edges=True):
     """Compile a spec for the target, and validate it at its sizes and its instances' edges. Returns the choices."""
     chosen = choices(text, target)
     for problem, choice in chosen:
-        if not only_emulated:
-            compile_instance(choice.instance)
+        for instance in () if only_emulated else choice.instances:
+            compile_instance(instance)
         extra = edge_sizes(problem.program, choice.plan, problem.sizes) if edges else []
         for sizes in (problem.sizes, *extra):
             validate(device, problem.program, choice, sizes, problem.scalars)

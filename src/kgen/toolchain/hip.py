@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import os
 import struct
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from kgen.errors import Error, Failure
 from kgen.installation import install_command
+from kgen.toolchain.tether import run_tethered
 
 # Version 5 loads on ROCm 6 and later.
 OPTIONS = ("-std=c++17", "-O3", "-nogpuinc", "-nogpulib", "-mcode-object-version=5", "-w")
@@ -41,7 +41,7 @@ def _how_to_get() -> str:
 
 def _run(*command: str, given: str = "") -> str:
     try:
-        result = subprocess.run(command, input=given, capture_output=True, encoding="utf-8", check=False)
+        result = run_tethered(command, given)
     except OSError as error:
         raise Error(f"{command[0]} does not run: {error.strerror}", hint=_how_to_get()) from None
     if result.returncode:
