@@ -50,7 +50,7 @@ def test_no_value_passes_through_a_narrower_type(source, result, given, expected
 
 @dataclass(frozen=True)
 class Drawn:
-    """An expression, and what the manual says of it. `value` takes the type that a float made of literals settles as."""
+    """An expression, and what the manual says of it. `value` takes the type that a loose float settles as."""
 
     text: str
     dtype: str  # "loose" for such a float
