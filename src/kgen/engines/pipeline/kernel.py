@@ -17,7 +17,7 @@ from kgen.symbolic import minimum
 class PipelineCode(KernelCode):
     """A subclass names a template that extends `pipeline/kernel.j2`."""
 
-    tile: tuple[int, int]  # of the output
+    tile: tuple[int, int]  # of the output; of consumers that are abreast, the share of each
     roles: Roles
     layout: SharedLayout
     order: TileOrder

@@ -40,12 +40,13 @@ class Ring:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Every ring's stages, then every consumer warp's slabs, then every ring's barriers."""
+    """Every ring's stages, then every consumer warp's slabs, then every ring's barriers, then the kernel's own."""
 
     rings: tuple[Ring, ...]
     warps: int
     slabs: int  # for each warp
     slab_bytes: int
+    own_bytes: int = 0
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -66,5 +67,9 @@ class SharedLayout:
         return self._starts[full], self._starts[full + 1]
 
     @property
-    def bytes(self) -> int:
+    def first_own(self) -> int:
         return self._starts[-1]
+
+    @property
+    def bytes(self) -> int:
+        return self.first_own + self.own_bytes

@@ -13,6 +13,7 @@ _REGISTER_GRANULE = 8
 class Roles:
     consumers: int  # warpgroups
     pingpong: bool = False  # two consumers take tiles in turn, so that one's epilogue hides behind the other's products
+    abreast: bool = False  # the consumers share a tile that spans whole rows by its columns, and not by its rows
     cluster: int = 1  # blocks that take neighbouring rows, and share the loads of some slots
     gathers: bool = False  # a whole warpgroup produces, and not one thread
     producer_registers: int = 40
@@ -21,6 +22,11 @@ class Roles:
     def sharing(self) -> int:
         """How many consumers share one tile."""
         return 1 if self.pingpong else self.consumers
+
+    @property
+    def stacked(self) -> int:
+        """How many consumers share out one tile's rows."""
+        return 1 if self.abreast else self.sharing
 
     @property
     def consumer_warps(self) -> int:
