@@ -9,6 +9,38 @@ template <class T> struct Total {
   METHOD void add(T x) { value += x; }
   METHOD void merge(Total other) { add(other.value); }
 };
+
+// A sum, and what rounding has taken from it. That is exact while the sum is no smaller than a term, as it is under a
+// large common offset. `value` is the plain sum, so infinities are not disturbed.
+template <class T> struct ExactTotal {
+  T value, lost;
+  METHOD void add(T x) {
+    const T sum = unfused_difference(value, -x);
+    lost += unfused_difference(x, sum - value), value = sum;
+  }
+  METHOD void merge(ExactTotal other) {
+    const T sum = value + other.value, taken = sum - value;
+    lost = (lost + other.lost) + ((value - (sum - taken)) + (other.value - taken)), value = sum;
+  }
+};
+
+// For terms of so few digits that one thread's sum of equal ones loses nothing.
+template <class T> struct TotalOfParts {
+  T value, lost;
+  METHOD void add(T x) { value += x; }
+  METHOD void merge(TotalOfParts other) {
+    ExactTotal<T> sum = {value, lost};
+    sum.merge({other.value, other.lost});
+    value = sum.value, lost = sum.lost;
+  }
+};
+
+// (total + lost) / count: a first quotient, corrected by its remainder. T may be too short for the count.
+template <class T, class Count> INLINE T op_mean(T total, T lost, Count count) {
+  const T rounded = T(count), share = fast_reciprocal(rounded), first = total * share;
+  const T rest = math_fma(-first, rounded, total) + math_fma(-first, T(count - s64(rounded)), lost);
+  return rest - rest == 0 ? math_fma(rest, share, first) : first;
+}
 {% for name, better, pick in (("Greatest", ">", "max"), ("Least", "<", "min")) %}
 {% for suffix in ("", "Number") %}
 
@@ -42,7 +74,7 @@ template <class T> struct Moments {
   METHOD void add(T x) {
     origin = count == 0 ? x : origin;
     count += 1;
-    const T distance = x - origin, step = distance - mean;
+    const T distance = unfused_difference(x, origin), step = distance - mean;
     mean += step * fast_reciprocal(count);
     squares += step * (distance - mean);
   }
@@ -57,12 +89,13 @@ template <class T> struct Moments {
 };
 
 // The sum of exp(x - peak), rescaled whenever the peak moves. The peak starts finite, so that -inf adds 0.
+// NaN takes the peak, which tells it from the NaN that two infinities leave in the total.
 template <class T> struct Exponentials {
   T peak, total;
   METHOD void merge(Exponentials other) {
     const T rise = unfused_difference(other.peak, peak), scale = fast_exp(rise > 0 ? -rise : rise);
     total = rise > 0 ? total * scale + other.total : other.total * scale + total;
-    peak = rise > 0 ? other.peak : peak;
+    peak = maximum(peak, other.peak);
   }
   METHOD void add(T x) { merge({x, 1}); }
 };

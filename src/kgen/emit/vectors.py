@@ -1,15 +1,13 @@
 """Writes loads and stores of several elements along one loop, as wide as each tensor allows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kgen.emit.addressing import Indices
 from kgen.emit.expression import scalar_code
 from kgen.normal.loops import Access, Loop
+from kgen.normal.loops import Assume as Assume
 from kgen.symbolic import ZERO, Int
-
-# Says whether some conditions hold for the problem at hand, and may record that they were relied on.
-Assume = Callable[[Iterable[Int]], bool]
 
 
 def run_conditions(main: Access | None, others: Iterable[Access], along: Loop | None, width: int) -> list[Int]:

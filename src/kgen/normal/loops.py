@@ -12,6 +12,8 @@ from kgen.symbolic import ONE, ZERO, Int, Values, product, var
 from kgen.tables.dtypes import DType
 
 NO_BUFFER = Pointer("", ZERO)  # of an access whose value is its own offset
+# Says whether some conditions hold for the problem at hand, and may record that they were relied on.
+Assume = Callable[[Iterable[Int]], bool]
 
 
 @dataclass(frozen=True, eq=False)

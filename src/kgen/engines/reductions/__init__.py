@@ -10,6 +10,7 @@ from kgen.engines.reductions import kernel
 from kgen.engines.reductions.blocking import Blocking
 from kgen.engines.reductions.schedules import Menu
 from kgen.engines.reductions.split import split
+from kgen.engines.reductions.work import Meter
 from kgen.engines.schedule import YES_NO, Answers, Engine, KnobKind, Rejection, Request, Shape, fastest
 from kgen.normal.nest import Nest
 from kgen.normal.sweeps import Sweep, sweep_of
@@ -32,9 +33,14 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
             yield Rejection(schedule.knobs, reason)
             continue
         meter = menu.meters[schedule.keep]
-        lower = partial(_lower_split if schedule.split > 1 or schedule.atomic else kernel.lower, meter.nest, blocking)
         model = "reduce_across" if blocking.across else "reduce"
-        yield candidate(model, schedule.knobs, meter.terms(blocking), lower)
+        yield candidate(model, schedule.knobs, meter.terms(blocking), partial(_lower, meter, blocking))
+
+
+def _lower(meter: Meter, blocking: Blocking, draft: Draft) -> None:
+    draft.require(meter.conditions)
+    is_split = blocking.schedule.split > 1 or blocking.schedule.atomic
+    (_lower_split if is_split else kernel.lower)(meter.nest, blocking, draft)
 
 
 def _lower_split(nest: Nest, blocking: Blocking, draft: Draft) -> None:

@@ -1,6 +1,7 @@
 """Counts what a reduction's schedule asks of the chip."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 
@@ -11,11 +12,18 @@ from kgen.engines.reductions import blocking as shape
 from kgen.engines.reductions.blocking import Blocking
 from kgen.engines.schedule import Request
 from kgen.model.graph import Node
+from kgen.normal.centres import with_exact_centres
 from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Loop, extent_of
 from kgen.normal.nest import Nest
+from kgen.symbolic import Int
 
-_FOLD_INSTRUCTIONS = {"Total": 1, "Greatest": 1, "Least": 1, "Moments": 9, "Exponentials": 9}
+_FOLD_INSTRUCTIONS = {
+    **dict.fromkeys(("Total", "TotalOfParts", "Greatest", "Least"), 1),
+    "ExactTotal": 4,
+    "Moments": 9,
+    "Exponentials": 9,
+}
 _SELECTION_INSTRUCTIONS = 6
 _SHUFFLE_US, _BARRIER_US, _CLUSTER_US, _KERNEL_US = 0.02, 0.06, 0.7, 1.0
 # A second sweep finds its row in L2 while an SM has under the first of these in hand, and never beyond the second.
@@ -26,12 +34,22 @@ class Meter:
     """For one nest, whose rows are either all kept in registers or all streamed."""
 
     def __init__(self, nest: Nest, request: Request, keep: bool) -> None:
-        self.nest, self._request, self._keep = shape.kept_on_chip(nest) if keep else nest, request, keep
+        self._request, self._keep = request, keep
+        self.conditions: list[Int] = []  # that `nest` relies on
+        self.nest = shape.kept_on_chip(nest) if keep else nest
+        if request.pins.get("atomic") != "yes":  # only a plain sum can be added atomically
+            length = extent_of(nest.reduced)
+            self.nest = self.nest.with_values(lambda values: with_exact_centres(values, length, self._assume))
         self._rows, self._columns = (extent_of(group)(request.values) for group in (nest.kept, nest.reduced))
         self._moves: dict[tuple[Access, Run], cost.Move] = {}
         self.sweeps = shape.sweeps_of(self.nest)
         self._loads = [shape.swept_loads(self.nest, roots) for roots in self.sweeps]
         self.folds = [fold for level in self.nest.levels for fold in level]
+
+    def _assume(self, conditions: Iterable[Int]) -> bool:
+        if hold := self._request.holds(conditions := list(conditions)):
+            self.conditions += conditions
+        return hold
 
     @cached_property
     def operations(self) -> list[int]:

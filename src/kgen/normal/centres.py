@@ -1,0 +1,47 @@
+"""Keeps a mean's rounding error from being taken for spread: the mean of equal values is exactly that value."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kgen.model.build import extent
+from kgen.model.graph import Apply, Cast, Extent, Node, uncast, walk
+from kgen.normal.folds import DIFFERENCE, Fold, Member
+from kgen.normal.loops import Assume
+from kgen.normal.precision import holders
+from kgen.symbolic import Int
+from kgen.tables.dtypes import BF16, F16
+from kgen.tables.functions import Function
+
+# `library/reductions.cuh` defines it. Its count is an integer.
+_MEAN = Function("mean", "x lost count", "x * fast_reciprocal(count) + lost", lambda xp, x, lost, n: (x + lost) / n)
+
+
+def with_exact_centres(roots: Sequence[Node], length: Int, assume: Assume) -> tuple[Node, ...]:
+    """A mean is a centre if it is in a difference, or is stored with all its digits, and so may come to be in one."""
+    differences = {node for node in walk(roots) if isinstance(node, Apply) and node.function.name == "-"}
+    operands = {uncast(node) for node in (*roots, *(arg for node in differences for arg in node.args))}
+    rebuilt: dict[Node, Node] = {}
+    exact: set[Node] = set()
+    for old in walk(roots):
+        node = replace(old, args=tuple(rebuilt[arg] for arg in old.args))
+        if old in operands and (mean := _exact_mean(node, length, assume)):
+            exact.add(node := mean)
+        elif old in differences and exact.intersection(node.args):
+            node = Apply(node.dtype, node.dims, node.args, DIFFERENCE)
+        rebuilt[old] = node
+    return tuple(rebuilt[root] for root in roots)
+
+
+def _exact_mean(node: Node, length: Int, assume: Assume) -> Node | None:
+    """Of a total over a count, unless a plain sum of equal values would be exact as well."""
+    if not isinstance(node, Apply) or node.function.name != "/" or not isinstance(node.args[0], Member):
+        return None
+    total, count = node.args[0].args[0], node.args[1]
+    count = extent(count.value) if isinstance(count, Extent) else count.args[0] if isinstance(count, Cast) else count
+    if not isinstance(total, Fold) or total.kind != "Total" or total.merges or count.dtype.is_float:
+        return None
+    digits = [dtype.mantissa_bits for dtype in (BF16, F16) if dtype in holders(total.args[0])]
+    if digits and assume([length.at_most(1 << total.dtype.mantissa_bits - digits[0])]):
+        return None
+    fold = replace(total, kind="TotalOfParts" if digits else "ExactTotal", start=(("value", 0), ("lost", 0)))
+    return Apply(node.dtype, node.dims, (*fold.members.values(), count), _MEAN)
