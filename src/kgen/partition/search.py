@@ -97,7 +97,9 @@ class Search:
         parts = [decision.part for decision in decisions]
         could_fuse = self._program.products and (cover.fuses or len(parts) > 1 or FUSE in pins)
         ending = f", {FUSE}={YES_NO[cover.fuses]}" if could_fuse else ""
-        schedule = "; ".join(dict.fromkeys(part.schedule + ending for part in parts if part.region in bound))
+        # A part's own region may be an equal one of another cover, which was surveyed first.
+        own = (part.schedule for part, region in zip(parts, cover.regions, strict=True) if region in bound)
+        schedule = "; ".join(dict.fromkeys(knobs + ending for knobs in own))
         values = plan_values(self._sizes, self._target.sm_count, {})
         return Outcome(joined(parts, cover.temporaries, schedule, values), cover, tuple(decisions))
 
