@@ -1,5 +1,20 @@
 """Scatters, running sums and top-k."""
 
-from kgen.engines.schedule import Shape
+from collections.abc import Callable
 
-SHAPES: tuple[Shape, ...] = ()
+from kgen.engines.indexed import claims, scan, scatter, scatter_sum, top
+from kgen.engines.schedule import Shape
+from kgen.normal.indexed import Indexed, rows_form, scatter_form
+from kgen.symbolic import Values
+
+
+def _signature(name: str) -> Callable[[Indexed, Values], str]:
+    return lambda form, values: f"{name} {form.describe(values)}"
+
+
+SHAPES = (
+    Shape("scatter", scatter_form, _signature("scatter"), (scatter.ENGINE,), claims.of_scatter),
+    Shape("scatter_sum", scatter_form, _signature("scatter_sum"), scatter_sum.ENGINES, claims.of_scatter_sum),
+    Shape("scan", rows_form, _signature("scan"), (scan.ENGINE,), claims.of_scan),
+    Shape("top", rows_form, _signature("top"), top.ENGINES, claims.of_top),
+)
