@@ -103,7 +103,7 @@ def _lower(form: Indexed, schedule: _Schedule, draft: Draft) -> None:
             rows=routines.extent("row"),
             length=routines.extent("at"),
             part_length=routines.accessors.count("at", "part_length", part_length),
-            totals=totals and routines.params.pointer("totals", totals, writable=only_totals),
+            totals=routines.params.pointer("totals", totals, writable=only_totals) if totals else None,
             only_totals=only_totals,
         )
         draft.launch(

@@ -4,7 +4,6 @@ Of the rows that share a home only the last is sent. With few rows, each block l
 many, two launches first leave the number of each home's last row in a table.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +32,7 @@ def best_map(nest: Nest, request: Request) -> Candidate:
 
 def _propose(form: Scattering, request: Request) -> Answers:
     target, rows = request.target, form.count("row")(request.values)
-    base = form.background and best_map(form.background, request)
+    base = best_map(form.background, request) if form.background else None
     marks_us = launches.launch_us(
         target, ceil_div(rows, _TABLE_THREADS), _TABLE_THREADS, instructions=20, latency_us=0.5, memory_bytes=36 * rows
     )
@@ -52,9 +51,7 @@ def _propose(form: Scattering, request: Request) -> Answers:
                 "send": send_us(form, request, grid, searches),
             }
             tiles = {"column": grid.columns, "row": grid.rows}
-            yield launches.answer(
-                NAME, form, knobs, terms, tiles, partial(_lower, form, grid, searches, base and base.lower)
-            )
+            yield launches.answer(NAME, form, knobs, terms, tiles, partial(_lower, form, grid, searches, base))
 
 
 def send_us(form: Scattering, request: Request, grid: Grid, searches: bool) -> float:
@@ -82,11 +79,11 @@ class _MarkCode(KernelCode):
     clears: bool
 
 
-def _lower(form: Scattering, grid: Grid, searches: bool, base: Callable[[Draft], None] | None, draft: Draft) -> None:
+def _lower(form: Scattering, grid: Grid, searches: bool, base: Candidate | None, draft: Draft) -> None:
     rows = form.count("row")
     draft.require([rows.at_most(_MOST_SEARCHED_ROWS if searches else MOST_ENTRIES)])
     if base:
-        base(draft)
+        base.lower(draft)
     table = None if searches else scratch(draft, S32, form.count("home"))
     for clears in (True, False) if table else ():
         assert table
@@ -129,7 +126,7 @@ def send(
         dtype=form.operand.value.dtype.name,
         home_type=home_type.name,
         rows=routines.extent("row"),
-        table=table and routines.params.pointer("table", table),
+        table=routines.params.pointer("table", table) if table else None,
         search_width=search_width,
     )
     draft.launch(

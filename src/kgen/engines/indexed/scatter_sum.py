@@ -196,10 +196,8 @@ def _propose_atomic(form: Scattering, request: Request) -> Answers:
         return
     atomics = _atomics(form, request.values)
     with_sums = replace(request, values={**request.values, misalignment(_SUMS).name: 0})
-    clear, finish = (
-        scatter.best_map(atomics.clear, with_sums),
-        atomics.finish and scatter.best_map(atomics.finish, with_sums),
-    )
+    clear = scatter.best_map(atomics.clear, with_sums)
+    finish = scatter.best_map(atomics.finish, with_sums) if atomics.finish else None
 
     def lower(grid: Grid, draft: Draft) -> None:
         draft.require([form.count("row").at_most(sorting.MOST_ENTRIES)])

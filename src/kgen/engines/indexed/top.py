@@ -152,8 +152,8 @@ def _lower_select(form: Indexed, rounds: list[tuple[_Round, Int]], draft: Draft)
             tiles=params.count("tiles", tiles) if kept else "1",
             length=params.count("length", length),
             wanted=params.count("wanted", wanted),
-            earlier=earlier and params.pointer("earlier", earlier),
-            kept=kept and params.pointer("kept", kept, writable=True),
+            earlier=params.pointer("earlier", earlier) if earlier else None,
+            kept=params.pointer("kept", kept, writable=True) if kept else None,
             results=results,
         )
         shared_bytes = own.shared_bytes(wanted(draft.values), key)
