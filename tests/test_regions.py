@@ -67,10 +67,11 @@ def test_a_large_gemm_fuses_its_statistics_unasked():
     assert choice.plan.workspace_bytes(problem.sizes) <= 4096 * 1024 // 8
 
 
-@pytest.mark.parametrize("statistic", ["f32[n] = sum(v over m)", "f32[m] = amax(v over n)"])
-def test_other_statistics_refuse_to_fuse(statistic):
+@pytest.mark.parametrize("statistic", ["f32[] = sum(v over m, n)", "f32[m, n] = softmax(v over n)"])
+def test_what_no_tile_can_fold_refuses_to_fuse(statistic):
+    text = gemm(*STATISTICS[:2], f"out r: {statistic}", "schedule engine=wgmma, fuse=yes", size="m=70, n=520, k=40")
     with pytest.raises(Unsupported, match="fuses"):
-        choices(gemm(*STATISTICS[:2], f"out r: {statistic}", "schedule engine=wgmma, fuse=yes"))
+        choices(text)
 
 
 def temporaries(choice):

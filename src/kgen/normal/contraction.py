@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from kgen.model.graph import Node, uncast, walk
+from kgen.model.graph import Node, Product, uncast, walk
 from kgen.model.program import Program
 from kgen.normal.leaves import addressed
 from kgen.normal.loops import Access, Dimensions, Group, Merger, innermost
@@ -19,6 +19,11 @@ class Operand:
     value: Node
     dtype: DType  # what the product multiplies; it holds the value exactly
     loads: Mapping[Node, Access]
+    twin: Operand | None = None  # what takes this one's place in the second product of a `Pair`
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.loads.values(), *(self.twin.accesses if self.twin else ())]
 
     @property
     def plain(self) -> Access | None:
@@ -33,7 +38,28 @@ class Operand:
         return max(in_memory, key=lambda access: len(access.offset.coefficients), default=None)
 
     def mapped(self, change: Callable[[Access], Access]) -> Operand:
-        return replace(self, loads={node: change(access) for node, access in self.loads.items()})
+        loads = {node: change(access) for node, access in self.loads.items()}
+        return replace(self, loads=loads, twin=self.twin and self.twin.mapped(change))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sink:
+    """What takes a product's sums, besides the stores of its elements. Only wgmma has any."""
+
+    sums: tuple[Node, ...] = ()  # the further products that it brings to the epilogue
+    results: tuple[Node, ...] = ()  # what it stores itself
+    stores: tuple[Access, ...] = ()
+
+
+class Pair(Sink):
+    """Each sum meets that of a second product, in which an operand's twin takes its place."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowFolds(Sink):
+    """The epilogue has `Fold`s along n. Each of this sink's results has one value for a row."""
+
+    by_tile: bool  # each tile folds its own part of a row, and stores to a plane of its own; else a tile has whole rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +68,31 @@ class Epilogue:
     results: tuple[Node, ...]
     loads: Mapping[Node, Access]
     stores: tuple[Access, ...]
-    row_sums: tuple[tuple[Node, Access], ...] = ()  # terms to sum along n, each with its place; only wgmma takes them
+    sinks: tuple[Sink, ...] = ()
+
+    @property
+    def main(self) -> Access | None:
+        """The store that decides how elements leave, if any do."""
+        return next(iter(self.stores), None)
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.stores, *self.loads.values(), *(access for sink in self.sinks for access in sink.stores)]
+
+    @property
+    def nodes(self) -> list[Node]:
+        """From the sums on."""
+        sums = {self.product, *(node for sink in self.sinks for node in sink.sums)}
+        return walk([*self.results, *(node for sink in self.sinks for node in sink.results)], stop=sums.__contains__)
+
+    @property
+    def row_folds(self) -> RowFolds | None:
+        return next((sink for sink in self.sinks if isinstance(sink, RowFolds)), None)
 
     def mapped(self, change: Callable[[Access], Access]) -> Epilogue:
         loads = {node: change(access) for node, access in self.loads.items()}
-        return replace(self, loads=loads, stores=tuple(map(change, self.stores)))
+        sinks = tuple(replace(sink, stores=tuple(map(change, sink.stores))) for sink in self.sinks)
+        return replace(self, loads=loads, stores=tuple(map(change, self.stores)), sinks=sinks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,25 +113,43 @@ class Contraction:
 
     @property
     def accesses(self) -> list[Access]:
-        return [*self.a.loads.values(), *self.b.loads.values(), *self.epilogue.loads.values(), *self.epilogue.stores]
+        return [*self.a.accesses, *self.b.accesses, *self.epilogue.accesses]
 
     def transposed(self) -> Contraction:
         return replace(self, m=self.n, n=self.m, a=self.b, b=self.a)
 
 
-def matmul_form(program: Program, sizes: Values) -> Contraction:
+def twin_of(first: Product, second: Product) -> tuple[int, Node] | None:
+    """If two matmuls are alike but for one operand: its place in the first, and what the second has instead."""
+    if first.windows or second.windows or (first.dtype, set(first.over)) != (second.dtype, set(second.over)):
+        return None
+    own, types = [uncast(arg) for arg in first.args], operand_types(first)
+    for order in (1, -1):
+        other = [uncast(arg) for arg in second.args[::order]]
+        differing = [place for place in (0, 1) if own[place] is not other[place]]
+        alike = all(set(x.dims) == set(y.dims) for x, y in zip(own, other, strict=True))
+        if len(differing) == 1 and alike and types == operand_types(second)[::order]:
+            return differing[0], other[differing[0]]
+    return None
+
+
+def matmul_form(program: Program, sizes: Values, row: Collection[str] = ()) -> Contraction:
+    """The dimensions of a `row` are one operand's own. They get a side to themselves: its others join the batch."""
     dimensions = Dimensions.of(program, sizes)
     found = addressed(program, program.results, dimensions, sizes)
     program = replace(program, results=found.results)
-    (product,), kept = program.products, program.outputs[0].dims
+    product = program.products[0]
     a, b = product.args
+    kept = dict.fromkeys((*max((tensor.dims for tensor in program.outputs), key=len), *product.dims))
+    sides = ([dim for dim in kept if dim in own.dims and dim not in other.dims] for own, other in ((a, b), (b, a)))
+    m, n = ([dim for dim in side if dim in row] or side for side in sides)
     # k runs in the order of the operand that moves more data.
     larger = max((a, b), key=lambda node: len(node.dims))
     return assemble(
         program,
-        batch=dimensions.group(dim for dim in kept if (dim in a.dims) == (dim in b.dims)),
-        m=dimensions.group(dim for dim in kept if dim in a.dims and dim not in b.dims),
-        n=dimensions.group(dim for dim in kept if dim in b.dims and dim not in a.dims),
+        batch=dimensions.group(dim for dim in kept if dim not in m + n),
+        m=dimensions.group(m),
+        n=dimensions.group(n),
         k=dimensions.group(dim for dim in larger.dims if dim in product.over),
         accesses=(found.leaves, found.leaves, found.leaves),
         stores=tuple(dimensions.access(tensor, tensor.dims) for tensor in program.outputs),
@@ -105,22 +169,22 @@ def assemble(
     conditions: tuple[Int, ...],
 ) -> Contraction:
     """Merge the loops, and turn the whole so that the output is contiguous along n wherever it can be."""
-    product = program.products[0]
-    values = [uncast(arg) for arg in product.args]
-    parts = [walk(values[:1]), walk(values[1:]), walk(program.results, stop=lambda node: node is product)]
-    loads: list[dict[Node, Access]] = [
-        {node: seen[node] for node in part if node in seen} for part, seen in zip(parts, accesses, strict=True)
-    ]
-    merger = Merger([*(access for part in loads for access in part.values()), *stores])
+    product, *paired = program.products
+    twins = dict(filter(None, (twin_of(product, second) for second in paired)))
+    assert len(twins) == len(paired)
+
+    def loads(roots: tuple[Node, ...], seen: Mapping[Node, Access]) -> dict[Node, Access]:
+        return {node: seen[node] for node in walk(roots, stop=program.products.__contains__) if node in seen}
+
+    def operand(place: int, value: Node, twin: Node | None = None) -> Operand:
+        dtype = operand_types(product)[place]
+        return Operand(value, dtype, loads((value,), accesses[place]), operand(place, twin) if twin else None)
+
+    a, b = (operand(place, uncast(arg), twins.get(place)) for place, arg in enumerate(product.args))
+    sinks = tuple(Pair(sums=(second,)) for second in paired)
+    epilogue = Epilogue(product, program.results, loads(program.results, accesses[2]), stores, sinks)
+    merger = Merger([*a.accesses, *b.accesses, *epilogue.accesses])
     batch, m, n, k = map(merger.group, (batch, m, n, k))
-    a, b, extras = ({node: merger.access(access) for node, access in part.items()} for part in loads)
-    a_type, b_type = operand_types(product)
-    form = Contraction(
-        *(batch, m, n, k),
-        Operand(values[0], a_type, a),
-        Operand(values[1], b_type, b),
-        Epilogue(product, program.results, extras, tuple(map(merger.access, stores))),
-        conditions,
-        program.math,
-    )
+    a, b, epilogue = a.mapped(merger.access), b.mapped(merger.access), epilogue.mapped(merger.access)
+    form = Contraction(batch, m, n, k, a, b, epilogue, conditions, program.math)
     return form.transposed() if form.epilogue.stores[0].stride(innermost(m)) == ONE else form

@@ -1,8 +1,9 @@
-"""The region that a contraction takes round a product: its operands, and the elementwise work that follows it."""
+"""The regions that a contraction takes round a product: its operands, and the elementwise work that follows it."""
 
 from collections.abc import Iterator
 
-from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast
+from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast, walk
+from kgen.normal.contraction import twin_of
 from kgen.normal.outline import Claim, Outline, is_direct, storable
 
 
@@ -14,6 +15,21 @@ def plain_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
         return
     stores = outline.handed(outline.epilogue(anchor, [anchor]), [anchor])
     yield Claim(frozenset([anchor]), tuple(stores), stored_operands(anchor), stored_order(outline, anchor, stores))
+
+
+def gated_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+    """Two products of one operand, where their elements meet."""
+    if not isinstance(anchor, Product):
+        return
+    for second in outline.anchors[outline.anchors.index(anchor) + 1 :]:
+        if not isinstance(second, Product) or not all(outline.precedes(arg, anchor) for arg in second.args):
+            continue
+        pair = [anchor, second]
+        epilogue = outline.epilogue(anchor, pair) if twin_of(anchor, second) else []
+        if any({*pair} <= {*walk([node], stop=pair.__contains__)} for node in reversed(epilogue)):
+            stores = outline.handed(epilogue, pair)
+            reads, order = (*stored_operands(anchor), *stored_operands(second)), stored_order(outline, anchor, stores)
+            yield Claim(frozenset(pair), tuple(stores), reads, order, fuses=True)
 
 
 def _is_whole_kernel(outline: Outline, product: Product) -> bool:

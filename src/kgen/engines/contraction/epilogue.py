@@ -1,7 +1,7 @@
 """The device functions that turn finished sums into outputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from kgen.emit.addressing import Indices
 from kgen.emit.expression import vector_code
@@ -20,10 +20,11 @@ class Destination:
 
     epilogue: Epilogue
     groups: Mapping[str, Group]  # part, batch, m and n
+    handed: Mapping[Node, str] = field(default_factory=dict)  # the members of `Extras` that sinks fill in
 
     @property
     def accesses(self) -> list[Access]:
-        return [*self.epilogue.stores, *self.epilogue.loads.values()]
+        return self.epilogue.accesses
 
 
 @dataclass(frozen=True)
@@ -51,24 +52,26 @@ def leaves_of(epilogue: Epilogue) -> dict[Node, str]:
     return {epilogue.product: "sum"} | {node: f"extras.{name}" for node, name in _extras(epilogue).items()}
 
 
-def _uniform_parts(epilogue: Epilogue) -> list[Node]:
+def _uniform_parts(epilogue: Epilogue, handed: Collection[Node]) -> list[Node]:
     """The largest expressions over scalars alone, such as `1 / scale`.
 
     They are worked out while fetching. Between stores, the compiler would work them out again for every output.
     """
     if not epilogue.product.dims:
         return []
-    nodes = walk(epilogue.results, stop=lambda node: node is epilogue.product or not node.dims)
-    return [node for node in nodes if isinstance(node, Apply) and not node.dims]
+    given = {epilogue.product, *handed}
+    nodes = walk(epilogue.results, stop=lambda node: node in given or not node.dims)
+    return [node for node in nodes if isinstance(node, Apply) and not node.dims and given.isdisjoint(walk([node]))]
 
 
 def finisher(draft: Draft, params: Params, destination: Destination, width: int, stores: bool = True) -> Finisher:
     epilogue, indices = destination.epilogue, Indices(params, destination.groups)
     along = innermost(destination.groups["n"])
-    draft.require(run_conditions(epilogue.stores[0], destination.accesses, along, width))
+    draft.require(run_conditions(epilogue.main, destination.accesses, along, width))
     m, n = indices.extent("m"), indices.extent("n")
     names = _extras(epilogue)
-    uniform = {f"u{index}": node for index, node in enumerate(_uniform_parts(epilogue))}
+    uniform = {f"u{index}": node for index, node in enumerate(_uniform_parts(epilogue, destination.handed))}
+    others = {node: name for name, node in uniform.items()} | dict(destination.handed)
     fetch = []
     if names:
         # Past an edge it reads the last elements again: with no test, the compiler merges and hoists the loads.
@@ -81,7 +84,7 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
     if loads or uniform:
         fetch += vector_code(uniform, loads, width, params)
         fetch.append(f"return {{{', '.join([*loads.values(), *uniform])}}};")
-    leaves = leaves_of(epilogue) | {node: f"extras.{name}" for name, node in uniform.items()}
+    leaves = leaves_of(epilogue) | {node: f"extras.{name}" for node, name in others.items()}
     results = {f"y{index or ''}": node for index, node in enumerate(epilogue.results)}
     finish = vector_code(results, leaves, width, params)
     if stores:
@@ -91,6 +94,5 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
         finish += [store_text(draft.assume, indices, name, access, along, width, name) for name, access in pairs]
     else:
         finish.append("return y;")
-    members = [f"Vec<{node.dtype}, {width}> {name};" for node, name in names.items()]
-    members += [f"Vec<{node.dtype}, {width}> {name};" for name, node in uniform.items()]
+    members = [f"Vec<{node.dtype}, {width}> {name};" for node, name in (names | others).items()]
     return Finisher(epilogue.product.dtype, width, members, fetch, finish, None if stores else epilogue.stores[0].dtype)

@@ -9,6 +9,7 @@ from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
 from kgen.model.graph import Apply, Node, walk
 from kgen.normal.contraction import Contraction, Operand
+from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, format_extents, innermost
 from kgen.plan import Tiling
 from kgen.symbolic import ONE, Int, Values
@@ -52,16 +53,15 @@ class Facts:
 
 def facts_of(form: Contraction, request: Request) -> Facts:
     values, epilogue = request.values, form.epilogue
-    accesses = [*epilogue.stores, *epilogue.loads.values()]
     batch, m, n, k = (extent_of(group)(values) for group in (form.batch, form.m, form.n, form.k))
     return Facts(
         request.target,
         *(batch, m, n, k),
         layout_of(form.a, form.m, form.k, request),
         layout_of(form.b, form.n, form.k, request),
-        widest_run(request.holds, epilogue.stores[0], accesses, innermost(form.n)),
-        _bytes(accesses, values),
-        sum(map(_ops, walk(epilogue.results, stop=lambda node: node is epilogue.product))),
+        widest_run(request.holds, epilogue.main, epilogue.accesses, innermost(form.n)),
+        _bytes(epilogue.accesses, values),
+        sum(map(_ops, epilogue.nodes)),
     )
 
 
@@ -70,7 +70,7 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     k_major = bool(k) and not (main and main.stride(innermost(rows)) == ONE and main.stride(innermost(k)) != ONE)
     along = innermost(k if k_major else rows)
     width = widest_run(request.holds, main, operand.loads.values(), along)
-    total_bytes = _bytes(operand.loads.values(), request.values)
+    total_bytes = _bytes(operand.accesses, request.values)
     if main is None:
         return Layout(k_major, along, width, 0, total_bytes)
     splits = len(rows[1:]) + len(k[1:]) if main.guards or len(k) > 1 else 0
@@ -84,6 +84,8 @@ def _bytes(accesses: Iterable[Access], values: Values) -> float:
 
 
 def _ops(node: Node) -> int:
+    if isinstance(node, Fold):
+        return len(node.start) ** 2
     return (
         1 + int(node.function.roundoffs) if isinstance(node, Apply) and node.function.roundoffs > 1 else bool(node.args)
     )
@@ -119,11 +121,14 @@ def signature(form: Contraction, values: Values) -> str:
         windows = "".join(f"/{guard.position.constant(values)}:{guard.limit(values)}" for guard in access.guards)
         return f"{access.dtype}[{order}]{windows}{'@' * len(access.lookups)}"
 
-    def part(roots: Iterable[Node], accesses: Iterable[Access]) -> str:
-        nodes = walk(roots, stop=lambda node: node is form.epilogue.product)
-        return ",".join([*map(tensor, accesses), *(node.function.name for node in nodes if isinstance(node, Apply))])
+    def part(nodes: Iterable[Node], accesses: Iterable[Access]) -> str:
+        steps = (x.function.name if isinstance(x, Apply) else x.kind for x in nodes if isinstance(x, Apply | Fold))
+        return ",".join([*map(tensor, accesses), *steps])
+
+    def operand(x: Operand) -> str:
+        own = part(walk([x.value]), x.loads.values()) + ("" if x.plain else f">{x.dtype}")
+        return f"{own}&{operand(x.twin)}" if x.twin else own
 
     extents = "x".join(format_extents(group, values) for group in groups)
-    operands = [part([x.value], x.loads.values()) + ("" if x.plain else f">{x.dtype}") for x in (form.a, form.b)]
-    epilogue = part(form.epilogue.results, [*form.epilogue.stores, *form.epilogue.loads.values()])
-    return " ".join(["contraction", extents, *operands, epilogue, *sorted(form.math)])
+    epilogue = part(form.epilogue.nodes, form.epilogue.accesses)
+    return " ".join(["contraction", extents, operand(form.a), operand(form.b), epilogue, *sorted(form.math)])

@@ -1,109 +1,126 @@
-"""A matmul whose epilogue also sums each tile's part of a row. A second launch adds the parts up, and goes on."""
+"""The regions in which a matmul's epilogue also reduces along its rows."""
 
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kgen.engines import reductions
 from kgen.engines.contraction.claims import stored_operands, stored_order
 from kgen.engines.contraction.facts import signature
 from kgen.engines.contraction.wgmma import engine as wgmma
+from kgen.engines.contraction.wgmma.blocking import LONGEST_SIDE
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Answers, Candidate, Request, Shape, fastest
-from kgen.model import build
-from kgen.model.graph import Load, Node, Product, Reduce, rewrite
-from kgen.model.program import Program, Tensor
-from kgen.model.syntax import Axis
-from kgen.normal.contraction import Contraction, matmul_form
+from kgen.model.graph import Apply, Cast, Dims, Node, Product, Reduce
 from kgen.normal.loops import extent_of
 from kgen.normal.outline import Claim, Outline
-from kgen.normal.sweeps import sweep_of
+from kgen.normal.row_folds import TILES, SpanningRows, spanning_rows_form, takes_one_sweep, whole_rows_form
 from kgen.plan import misalignment
-from kgen.symbolic import Values, ceil_div, product, var
+from kgen.symbolic import Int, Values, ceil_div
 
-_TILES = "<tiles>"  # the dimension of partial sums: the product's tiles along a row
-_TYPICAL_TILES = 8  # for costing the sum of the partial sums, which is about a launch whatever their count
-
-
-@dataclass(frozen=True)
-class _Form:
-    contraction: Contraction
-    partials: tuple[Tensor, ...]
-    ending: Program
+_TYPICAL_TILES = 8  # for costing the launch that merges the partial states; their bytes are counted apart
 
 
-def _claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
-    if not isinstance(anchor, Product) or anchor.windows:
+def _rows(outline: Outline, anchor: Product) -> Iterator[Dims]:
+    """What the product's elements are reduced over, where a tile's row could lie along that."""
+    epilogue, (a, b) = set(outline.epilogue(anchor, [anchor])), (set(arg.dims) for arg in anchor.args)
+    reductions = (x for x in outline.program.nodes if isinstance(x, Reduce) and not epilogue.isdisjoint(x.args))
+    for row in {frozenset(x.over): x.over for x in reductions}.values():
+        if not anchor.windows and _length(outline, row) > 1 and (set(row) <= a - b or set(row) <= b - a):
+            yield row
+
+
+def _length(outline: Outline, row: Dims) -> int:
+    return math.prod(outline.sizes[dim] for dim in row)
+
+
+def _is_along(node: Node, anchor: Node, row: Dims) -> bool:
+    return isinstance(node, Reduce) and set(node.over) == set(row) and set(node.space) == set(anchor.dims)
+
+
+def _follows(outline: Outline, node: Node, anchor: Node, found: dict[Node, None]) -> bool:
+    return bool(found.keys() & node.args) and all(x in found or outline.precedes(x, anchor) for x in node.args)
+
+
+def _claim(outline: Outline, anchor: Product, folds: list[Node], stores: list[Node]) -> Claim:
+    order = stored_order(outline, anchor, stores)
+    return Claim(frozenset([anchor, *folds]), tuple(stores), stored_operands(anchor), order, fuses=True)
+
+
+def _whole_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+    """Any reductions along a short row, with all the work between and after them."""
+    if not isinstance(anchor, Product):
         return
-    epilogue = outline.epilogue(anchor, [anchor])
-    outputs = outline.finished(epilogue)
-    sums = [
-        x
-        for x in outline.program.nodes
-        if isinstance(x, Reduce) and x.reduction.name in ("sum", "mean") and x.dtype == anchor.dtype
-        if len(x.args) == 1 and x.args[0] in epilogue
-    ]
-    if outputs and len({frozenset(x.over) for x in sums}) == 1 and not outline.needs([anchor], {*sums, *outputs}):
-        stores = (*outputs, *outline.handed(outline.epilogue(anchor, sums), sums, outputs))
-        order = stored_order(outline, anchor, outputs)
-        yield Claim(frozenset([anchor, *sums]), stores, stored_operands(anchor), order, fuses=True)
+    for row in (row for row in _rows(outline, anchor) if _length(outline, row) <= 2 * LONGEST_SIDE):
+        found: dict[Node, None] = {anchor: None}
+        shapes = (set(anchor.dims), set(anchor.dims) - set(row))
+        for node in outline.program.nodes:
+            fits = _is_along(node, anchor, row) or (isinstance(node, Apply | Cast) and set(node.dims) in shapes)
+            if fits and _follows(outline, node, anchor, found):
+                found[node] = None
+        if folds := [node for node in found if _is_along(node, anchor, row)]:
+            yield _claim(outline, anchor, folds, outline.handed(list(found), [anchor, *folds]))
 
 
-def _normalise(program: Program, sizes: Values) -> _Form:
-    dims = set(program.products[0].dims)
-    outputs = dict(zip(program.outputs, program.results, strict=True))
-    early = {tensor: node for tensor, node in outputs.items() if set(tensor.dims) == dims}
-    partials: list[Tensor] = []
-    terms: dict[Tensor, Node] = {}
-    totals: dict[Node, Node] = {}
-    for node in (node for node in program.nodes if isinstance(node, Reduce)):
-        rows = tuple(Axis((dim,)) for dim in next(iter(early)).dims if dim in node.dims)
-        tensor = Tensor(f"<partial {len(partials)}>", node.dtype, (Axis((_TILES,)), *rows))
-        partials.append(tensor)
-        # As one tile sees it.
-        terms[replace(tensor, axes=(*(Axis((dim,), 0) for dim in node.over), *rows))] = node.args[0]
-        total = build.reduce("sum", Load(node.dtype, tensor.dims, (), tensor.name), (_TILES,))
-        count = build.extent(product(map(var, node.over)), node.dtype)
-        totals[node] = build.apply("/", total, count) if node.reduction.name == "mean" else total
-    stores = early | terms
-    form = matmul_form(replace(program, outputs=tuple(stores), results=tuple(stores.values())), sizes)
-    epilogue, kept = form.epilogue, len(early)
-    sums = tuple(zip(epilogue.results[kept:], epilogue.stores[kept:], strict=True))
-    epilogue = replace(epilogue, results=epilogue.results[:kept], stores=epilogue.stores[:kept], row_sums=sums)
-    late = {tensor: node for tensor, node in outputs.items() if tensor not in early}
-    results = rewrite(late.values(), known=totals)
-    ending = replace(program, inputs=(*program.inputs, *partials), outputs=tuple(late), results=results)
-    return _Form(replace(form, epilogue=epilogue), tuple(partials), ending)
+def _spanning_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+    """The reductions that need only the product, and what follows for each row. The product is stored if it must be."""
+    if not isinstance(anchor, Product):
+        return
+    epilogue = dict.fromkeys(outline.epilogue(anchor, [anchor]))
+    for row in _rows(outline, anchor):
+        folds: list[Node] = [
+            x
+            for x in outline.program.nodes
+            if isinstance(x, Reduce) and _is_along(x, anchor, row) and _follows(outline, x, anchor, epilogue)
+            if not x.reduction.keeps_dims and takes_one_sweep(x)
+        ]
+        if folds:
+            elements = outline.handed(list(epilogue), [anchor], known=folds)
+            rows = outline.handed(outline.epilogue(anchor, folds), folds, known=elements)
+            yield _claim(outline, anchor, folds, elements + rows)
 
 
-def _ending(form: _Form, request: Request) -> Candidate:
-    return fastest(reductions.propose(sweep_of(form.ending, request.values), request))
+def _ending(form: SpanningRows, request: Request) -> Candidate:
+    return fastest(reductions.propose(form.ending_sweep(request.values), request))
 
 
-def _propose(form: _Form, request: Request) -> Answers:
-    values = {**request.values, _TILES: _TYPICAL_TILES} | {misalignment(x.name).name: 0 for x in form.partials}
+def _tiles(form: SpanningRows, answer: Candidate) -> Int:
+    tile = answer.knobs["tile"]
+    assert isinstance(tile, tuple)
+    return ceil_div(extent_of(form.contraction.n), tile[1])
+
+
+def _propose(form: SpanningRows, request: Request) -> Answers:
+    values = {**request.values, TILES: _TYPICAL_TILES} | {misalignment(x.name).name: 0 for x in form.partials}
     ending_us = _ending(form, Request(request.target, values)).estimate_us
+    plane_bytes = sum(tensor.span_bytes(values) for tensor in form.partials) / _TYPICAL_TILES
     for answer in wgmma.ENGINE.propose(form.contraction, replace(request, values=values)):
         if isinstance(answer, Candidate):
-            yield Candidate(answer.knobs, answer.estimate_us + ending_us, functools.partial(_lower, form, answer))
+            planes_us = 2 * _tiles(form, answer)(values) * plane_bytes / request.target.bytes_per_us
+            estimate_us = answer.estimate_us + planes_us + ending_us
+            yield Candidate(answer.knobs, estimate_us, functools.partial(_lower, form, answer))
         else:
             yield answer
 
 
-def _lower(form: _Form, answer: Candidate, draft: Draft) -> None:
-    tile = answer.knobs["tile"]
-    assert isinstance(tile, tuple)
-    draft.define(_TILES, ceil_div(extent_of(form.contraction.n), tile[1]))
+def _lower(form: SpanningRows, answer: Candidate, draft: Draft) -> None:
+    draft.define(TILES, _tiles(form, answer))
     for tensor in form.partials:
         draft.temporary(tensor.name, tensor.span_bytes)
     answer.lower(draft)
     label, tilings = draft.label, list(draft.tilings)
     _ending(form, Request(draft.target, draft.values)).lower(draft)
-    draft.label, draft.tilings = f"fused_{label}", tilings
+    draft.label, draft.tilings = label, tilings
 
 
-def _signature(form: _Form, sizes: Values) -> str:
-    return f"{signature(form.contraction, sizes)} with {len(form.partials)} row sums"
+def _signature(form: SpanningRows, sizes: Values) -> str:
+    return f"{signature(form.contraction, sizes)} by tile"
 
 
-SHAPE = Shape("folding", _normalise, _signature, (replace(wgmma.ENGINE, propose=_propose),), _claims)
+SHAPES = (
+    Shape(
+        "spanning rows", spanning_rows_form, _signature, (replace(wgmma.ENGINE, propose=_propose),), _spanning_claims
+    ),
+    Shape("whole rows", whole_rows_form, signature, (wgmma.ENGINE,), _whole_claims),
+)

@@ -1,7 +1,7 @@
-"""The shapes of region that have one contraction."""
+"""The shapes of region that are one contraction, with its sinks."""
 
 from kgen.engines.contraction import direct, folding, tiled
-from kgen.engines.contraction.claims import plain_claims
+from kgen.engines.contraction.claims import gated_claims, plain_claims
 from kgen.engines.contraction.facts import signature
 from kgen.engines.contraction.narrow import patch, stencil
 from kgen.engines.contraction.wgmma import engine as wgmma
@@ -17,4 +17,8 @@ def _normalise(program: Program, sizes: Values) -> Contraction:
 
 
 _ENGINES = (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE, stencil.ENGINE, patch.ENGINE)
-SHAPES = (Shape("contraction", _normalise, signature, _ENGINES, plain_claims), folding.SHAPE)
+SHAPES = (
+    Shape("contraction", _normalise, signature, _ENGINES, plain_claims),
+    Shape("gated", matmul_form, signature, (wgmma.ENGINE,), gated_claims),
+    *folding.SHAPES,
+)

@@ -28,6 +28,7 @@ class Transform:
 
 
 PLAIN = Transform(template="contraction/wgmma/transforms/plain.j2")
+PAIRED_TEMPLATE = "contraction/wgmma/transforms/paired.j2"  # the plain one, where an operand has a twin
 # An f32 is the sum of three bf16 pieces, of which piece 0 is the largest. b is cut before it reaches the ring.
 # The smallest products come first, and the three that are left out are below 2^-25.
 PIECES = Transform(

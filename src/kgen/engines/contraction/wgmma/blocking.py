@@ -6,12 +6,13 @@ from functools import cached_property
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Wiring
 from kgen.engines.contraction.wgmma.gather import GatherFeed
+from kgen.engines.contraction.wgmma.row_folds import mail_bytes
 from kgen.engines.pipeline.layout import Ring, SharedLayout
 from kgen.engines.pipeline.roles import GROUP_ROWS, Roles
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.pipeline.tma import Slot
 
-_LONGEST_SIDE = 256
+LONGEST_SIDE = 256
 _OTHER_REGISTERS, _OTHER_REGISTERS_GATHERING = 36, 24  # a consumer's, besides its sums and pieces
 _CROWDING_SUMS, _EXTRA_REGISTERS = 160, 16  # beside more sums than that, each of the epilogue's loads counts
 # A gathering producer holds its share of a step's b in registers.
@@ -27,9 +28,31 @@ class Blocking:
     pingpong: bool
     cluster: int  # blocks along m that share b
 
+    @property
+    def abreast(self) -> bool:
+        """Whether two consumers hold a half each of rows that are too long for one."""
+        folds = self.wiring.form.epilogue.row_folds
+        return folds is not None and not folds.by_tile and self.tile[1] > LONGEST_SIDE
+
+    @property
+    def columns(self) -> int:
+        """A consumer's."""
+        return self.tile[1] // (1 + self.abreast)
+
+    @property
+    def products(self) -> int:
+        return 2 if self.twin else 1
+
+    @cached_property
+    def instruction_n(self) -> int:
+        """Where b's twin lies just as more rows of b would, one wgmma takes both."""
+        b = self.b
+        adjoins = self.wiring.form.b.twin and b.bytes == b.rows * b.block_k * b.dtype.bytes
+        return self.columns * (2 if adjoins and (b.k_major or b.rows % b.line_elements == 0) else 1)
+
     @cached_property
     def roles(self) -> Roles:
-        roles = Roles(consumers=self.consumers, pingpong=self.pingpong, cluster=self.cluster)
+        roles = Roles(consumers=self.consumers, pingpong=self.pingpong, abreast=self.abreast, cluster=self.cluster)
         if not self.gathering:
             return roles
         registers = _LARGE_GATHER_REGISTERS if self.tile[1] * self.tile[2] > _SMALL_GATHER else _SMALL_GATHER_REGISTERS
@@ -38,7 +61,7 @@ class Blocking:
     @property
     def blocks_m(self) -> int:
         """A consumer's blocks of 64 rows."""
-        return self.tile[0] // (GROUP_ROWS * self.roles.sharing)
+        return self.tile[0] // (GROUP_ROWS * self.roles.stacked)
 
     @cached_property
     def gathering(self) -> tuple[Slot, ...]:
@@ -53,13 +76,27 @@ class Blocking:
 
     @cached_property
     def b(self) -> Slot:
-        dtype, wiring, (_, rows, block_k) = self.arithmetic.b_type, self.wiring, self.tile
-        k_major, planes, box_rows = wiring.b.k_major, self.arithmetic.transform.b_planes, wiring.box_rows.get("b")
+        dtype, wiring, rows, block_k = self.arithmetic.b_type, self.wiring, self.columns, self.tile[2]
+        k_major, box_rows = wiring.b.k_major, wiring.box_rows.get("b")
+        planes = self.arithmetic.transform.b_planes * (1 + self.abreast)
         return Slot("b", "n", dtype, rows, block_k, k_major, planes=planes, cluster=self.cluster, box_rows=box_rows)
 
+    @cached_property
+    def twin(self) -> Slot | None:
+        return replace(self.a if self.wiring.form.a.twin else self.b, name="twin") if self.wiring.twin else None
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """One for each of the wiring's feeds."""
+        return (self.a, self.b, *filter(None, [self.twin]))
+
     def layout(self, stages: int, store: Store, slabs: int) -> SharedLayout:
-        ring = Ring("ring", (self.a, self.b), stages, self.gathering)
-        return SharedLayout((ring,), self.roles.consumer_warps, slabs, store.slab_bytes)
+        ring = Ring("ring", self.slots, stages, self.gathering)
+        return SharedLayout((ring,), self.roles.consumer_warps, slabs, store.slab_bytes, self._mail_bytes)
+
+    @cached_property
+    def _mail_bytes(self) -> int:
+        return mail_bytes(self.wiring.form.epilogue, self.roles) if self.abreast else 0
 
     def least_layout(self, stages: int, store: Store) -> SharedLayout:
         """With TMA, a warp fills one slab while another drains."""
@@ -67,7 +104,7 @@ class Blocking:
 
     def best_layout(self, stages: int, store: Store, available: int) -> SharedLayout:
         """More slabs, if they fit, let a whole epilogue end without waiting for its stores."""
-        most = self.blocks_m * self.tile[1] // store.columns if store.kind == "tma" else 0
+        most = self.blocks_m * self.columns // store.columns if store.kind == "tma" else 0
         layouts = (self.layout(stages, store, slabs) for slabs in (8, 4) if slabs <= most)
         return next((x for x in layouts if x.bytes <= available), None) or self.least_layout(stages, store)
 
@@ -77,17 +114,24 @@ class Blocking:
         All blocks end their tiles together, so a slab takes over a microsecond to drain; waiting for that would
         leave the tensor cores idle.
         """
-        columns = self.blocks_m * self.tile[1]
-        if store.kind != "tma" or self.pingpong or not self.arithmetic.fold.overlaps or columns > _LONGEST_SIDE:
+        columns = self.blocks_m * self.columns
+        is_crowded = columns * self.products > LONGEST_SIDE
+        if store.kind != "tma" or self.pingpong or not self.arithmetic.fold.overlaps or is_crowded:
             return 0
         return max(0, min(slabs, columns // store.columns - slabs))
 
     def refusal(self) -> str | None:
-        (block_m, block_n, block_k), rows = self.tile, GROUP_ROWS * self.roles.sharing
+        (block_m, _, block_k), block_n, rows = self.tile, self.columns, GROUP_ROWS * self.roles.stacked
         if self.consumers > 2 or (self.pingpong and self.consumers != 2) or self.cluster not in (1, 2, 4):
             return "it has 1 or 2 consumers, 2 for pingpong, and clusters of 1, 2 or 4"
-        if block_m % rows or block_n % 16 or max(block_m, block_n) > _LONGEST_SIDE:
-            return f"a tile is a multiple of {rows} by a multiple of 16, and at most {_LONGEST_SIDE} each way"
+        if self.abreast and (self.roles.sharing != 2 or self.tile[1] % 32 or block_n > LONGEST_SIDE):
+            return f"a row of over {LONGEST_SIDE} is a multiple of 32 up to twice that, on 2 consumers with no pingpong"
+        if block_m % rows or block_n % 16 or max(block_m, block_n) > LONGEST_SIDE:
+            return f"a tile is a multiple of {rows} by a multiple of 16, and at most {LONGEST_SIDE} each way"
+        if (self.abreast or self.twin) and self.arithmetic.transform.in_registers:
+            return f"split f32 takes one product, in tiles of up to {LONGEST_SIDE} columns"
+        if self.twin and self.wiring.twin and self.twin.k_major != self.wiring.twin.k_major:
+            return "it pairs only operands that are contiguous along the same dimension"
         if block_k not in self.arithmetic.depths:
             return f"a tile's k is {' or '.join(map(str, self.arithmetic.depths))} for these types"
         if block_n % (self.b.box_rows or 1):
@@ -96,7 +140,7 @@ class Blocking:
             return "each block of a cluster loads a multiple of 8 lines of b"
         if self.gathering and (self.cluster > 1 or any(slot.rows not in (16, 32, 64, 128) for slot in self.gathering)):
             return "it gathers tiles whose sides are powers of two up to 128, and with no cluster"
-        sums = self.blocks_m * block_n // 2 * self.arithmetic.fold.sets
+        sums = self.products * self.blocks_m * block_n // 2 * self.arithmetic.fold.sets
         pieces = self.blocks_m * self.arithmetic.a_registers(block_k)
         extras = _EXTRA_REGISTERS * len(self.wiring.form.epilogue.loads) if sums > _CROWDING_SUMS else 0
         others = _OTHER_REGISTERS_GATHERING if self.gathering else _OTHER_REGISTERS

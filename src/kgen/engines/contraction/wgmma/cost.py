@@ -7,35 +7,37 @@ from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.pipeline.sinks import Store
 from kgen.symbolic import ceil_div
 
+_SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
+
 
 def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
     target, kind, (block_m, block_n, block_k) = facts.target, blocking.arithmetic, blocking.tile
     steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
     waves = ceil_div(jobs, target.sm_count)
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
-    multiplying = waves * steps * 2 * block_m * block_n * block_k * len(kind.transform.products) / rate
-    loaded = waves * steps * (blocking.a.loaded_bytes + blocking.b.loaded_bytes / blocking.cluster)
+    products = blocking.products * len(kind.transform.products)
+    multiplying = waves * steps * 2 * block_m * block_n * block_k * products / rate
+    loaded = waves * steps * sum(slot.loaded_bytes / slot.cluster for slot in blocking.slots)
+    stored = blocking.wiring.form.epilogue.main
     # Instructions that each of a warp's threads spends on one tile's epilogue.
-    per_element = (
-        facts.epilogue_ops * (parts == 1)
-        + {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "rows": 2 + 14 / store.width}[store.kind]
-    )
+    storing = {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "rows": 2 + 14 / store.width}[store.kind]
+    per_element = facts.epilogue_ops * (parts == 1) + storing * bool(stored)
     # A store that is not contiguous along n splits its index into loops for every element.
     per_element += 12 * (len(blocking.wiring.form.n) > 1 and parts == 1) / store.width
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
     exposed = 1 if blocking.pingpong else waves
     layout, in_registers = blocking.best_layout(stages, store, target.shared_bytes), kind.transform.in_registers
     buffered = (layout.slabs + blocking.held_slabs(store, layout.slabs)) * store.slab_bytes * 4 * blocking.roles.sharing
-    tile_bytes = block_m * block_n * (4 if parts > 1 else blocking.wiring.form.epilogue.stores[0].dtype.bytes)
+    tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
     gathered = sum(slot.rows * block_k for slot in blocking.gathering)
-    feeds = (blocking.wiring.a, blocking.wiring.b)
+    feeds = blocking.wiring.feeds
     return {
         "launch": 2.5,
         "cluster": 0.3 * (blocking.cluster > 1),
         # With half of shared memory or less, a block can start while the kernel before it ends.
         "late_start": 0.5 * (2 * layout.bytes > target.shared_bytes or blocking.consumers == 2),
-        "scattered": waves * ending * (store.kind == "direct" and store.width == 1) / 4,
+        "scattered": waves * ending * (bool(stored) and store.kind == "direct" and store.width == 1) / 4,
         "first_step": layout.rings[0].stage_bytes / 60e3,
         "ending": exposed * ending,
         # Stores that the consumers must wait for, at one SM's share of the write rate.
@@ -43,7 +45,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "tile_changes": exposed * 0.2,
         "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
-        "operand_energy": multiplying * 4 / block_n,
+        "operand_energy": multiplying * 4 / blocking.instruction_n,
         "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
         "multiply_bound": multiplying,
         "split_bound": waves
@@ -52,7 +54,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
         / cost.CYCLES_PER_US,
         "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * in_registers * 0.3),
-        "shared_bound": multiplying * (0 if in_registers else 64 / block_n),
+        "shared_bound": multiplying * (0 if in_registers else 64 / blocking.instruction_n),
         "ending_bound": waves * ending,
         "latency_bound": waves * steps / (stages - 1) * 0.7,
         "steps_bound": waves * steps * 0.08,
@@ -63,15 +65,23 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "gather_energy": waves * steps * gathered / 100e3,
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
+        **_sink_terms(blocking, facts, exposed),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
 
 
+def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, float]:
+    """The tensor cores wait for all of a sink's work, at the ends of `exposed` tiles."""
+    instructions = exposed * blocking.tile[0] * blocking.tile[1] / 128 * facts.epilogue_ops
+    return {"sinks": instructions * _SINK_CYCLES / cost.CYCLES_PER_US} if blocking.wiring.form.epilogue.sinks else {}
+
+
 def _line_terms(blocking: Blocking, facts: Facts, steps: int) -> dict[str, float]:
     """A line of a box that straddles two cache lines costs TMA as much as two. `steps` are those of one SM."""
     lines = straddling = 0.0
-    for slot, feed, layout in ((blocking.a, blocking.wiring.a, facts.a), (blocking.b, blocking.wiring.b, facts.b)):
+    for slot, feed in zip(blocking.slots, blocking.wiring.feeds, strict=True):
+        layout = facts.a if slot.row == "m" else facts.b
         count = steps * slot.lines * slot.boxes * slot.planes / slot.cluster / cost.CYCLES_PER_US
         count *= slot not in blocking.gathering
         ragged_pitch = not feed.pack_bytes and layout.pitch_bytes % slot.line_bytes != 0

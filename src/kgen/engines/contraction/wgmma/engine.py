@@ -8,19 +8,20 @@ from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts, facts_of
 from kgen.engines.contraction.split import without_empty_parts
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic, arithmetic_of
-from kgen.engines.contraction.wgmma.blocking import Blocking
+from kgen.engines.contraction.wgmma.blocking import LONGEST_SIDE, Blocking
 from kgen.engines.contraction.wgmma.cost import terms_of
 from kgen.engines.contraction.wgmma.feeds import Wiring
 from kgen.engines.contraction.wgmma.loaders import LOADERS, loaders
 from kgen.engines.contraction.wgmma.lowering import lower
-from kgen.engines.contraction.wgmma.sinks import further_sinks, store_of
+from kgen.engines.contraction.wgmma.sinks import sinks_refusal, store_of
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
 from kgen.normal.loops import extent_of
-from kgen.symbolic import ceil_div
+from kgen.symbolic import ceil_div, round_up
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+_PAIRED_WIDTHS = tuple(range(16, LONGEST_SIDE // 2 + 1, 16))
 _STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
 _STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
@@ -30,13 +31,25 @@ def _tiles(facts: Facts, arithmetic: Arithmetic, wiring: Wiring) -> list[tuple[i
     block_k = min((depth for depth in arithmetic.depths if depth >= facts.k), default=arithmetic.depths[0])
     block_k = wiring.depth or block_k
     heights = [side for side in (64, 128, 256) if side < 2 * facts.m or side == 64]
+    if (folds := wiring.form.epilogue.row_folds) and not folds.by_tile:
+        return _tiles_of_whole_rows(facts.n, heights, block_k, arithmetic)
     # Of the widths that need equally many tiles, only the narrowest is of use.
-    widths = {
-        ceil_div(facts.n, side): side for side in reversed(_WIDTHS) if side % wiring.box_rows.get("b", 1) == 0
-    }.values()
+    sides = reversed(_PAIRED_WIDTHS if wiring.form.b.twin else _WIDTHS)
+    widths = {ceil_div(facts.n, side): side for side in sides if side % wiring.box_rows.get("b", 1) == 0}.values()
     spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
-    least = min(64 * 128, spare, 64 * max(widths))
+    least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))
     return [(m, n, block_k) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
+
+
+def _tiles_of_whole_rows(
+    n: int, heights: list[int], block_k: int, arithmetic: Arithmetic
+) -> list[tuple[int, int, int]]:
+    """A stage of the widest is so large that shallower steps may be better."""
+    width = next((side for side in _WIDTHS if side >= n), round_up(n, 64))
+    depths = [
+        depth for depth in arithmetic.depths if depth == block_k or (width > LONGEST_SIDE and 2 * depth == block_k)
+    ]
+    return [(height, width, depth) for height in heights for depth in depths or [block_k]]
 
 
 def _blockings(
@@ -48,7 +61,8 @@ def _blockings(
         rows, columns = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1])
         many = facts.batch * rows * columns > sms
         for pingpong in request.options("pingpong", YES_NO if many and arithmetic.fold.overlaps else ("no",)):
-            consumers = request.options("consumers", (2,) if pingpong == "yes" or tile[0] % 128 == 0 else (1,))
+            takes_two = pingpong == "yes" or tile[0] % 128 == 0 or tile[1] > LONGEST_SIDE
+            consumers = request.options("consumers", (2,) if takes_two else (1,))
             clusters = request.options(
                 "cluster", (1, 2) if (rows % 2 == 0 or rows > 16) and facts.k > 2 * tile[2] else (1,)
             )
@@ -87,7 +101,7 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
     either_way = (
         isinstance(form, Convolution) or (m < n and (m <= 128 or arithmetic.transform.in_registers)) or few_waves
     )
-    for swap in request.options("swap", YES_NO if either_way else ("no",)):
+    for swap in request.options("swap", YES_NO if either_way and not form.epilogue.row_folds else ("no",)):
         turned = form.transposed() if swap == "yes" else form
         arithmetic = arithmetic_of(turned)
         assert isinstance(arithmetic, Arithmetic)
@@ -117,18 +131,19 @@ def _candidates(
         yield Rejection(shape, reason)
         return
     available = facts.target.shared_bytes
-    for parts in request.options("split", _splits(tiles, ceil_div(facts.k, blocking.tile[2]), facts.target.sm_count)):
-        store = store_of(blocking.wiring.form, facts, request, blocking.tile[1], parts)
-        unfit = (sink.refusal(store, parts, swap == "yes") for sink in further_sinks(blocking.wiring.form))
-        sinks_refusal = next(filter(None, unfit), None)
+    form = blocking.wiring.form
+    splits = [1] if form.epilogue.sinks else _splits(tiles, ceil_div(facts.k, blocking.tile[2]), facts.target.sm_count)
+    for parts in request.options("split", splits):
+        store = store_of(form, facts, request, blocking.columns, parts)
+        unfit = sinks_refusal(form, facts, blocking.tile[1], parts, swapped=swap == "yes")
         # A block that has only one tile, and a small one, is bound by how much it can have in flight.
         steps = ceil_div(facts.k, blocking.tile[2] * parts)
         deepest = max(_STAGES, min(steps, 2 * _STAGES)) if tiles * parts <= facts.target.sm_count else _STAGES
         fitting = (x for x in range(deepest, 2, -1) if blocking.least_layout(x, store).bytes <= available)
         for stages in request.options("stages", sorted({(most := next(fitting, 2)), min(most, _STAGES)})):
             knobs: Knobs = {**shape, "stages": stages, "split": parts}
-            if sinks_refusal:
-                yield Rejection(knobs, sinks_refusal)
+            if unfit:
+                yield Rejection(knobs, unfit)
             elif stages < 2:
                 yield Rejection(knobs, "its ring has at least 2 stages")
             elif (needed := blocking.least_layout(stages, store).bytes) > available:

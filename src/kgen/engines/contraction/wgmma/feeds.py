@@ -12,7 +12,7 @@ from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.im2col.walk import TapWalk
 from kgen.engines.contraction.wgmma.pack import pack, pack_cost, varying
 from kgen.engines.draft import Draft
-from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, tensor_map
+from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, plus, tensor_map
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Access, Group, extent_of
@@ -62,6 +62,11 @@ class Wiring:
     walk: TapWalk | None = None  # the feeds then take a `Walk` for k
     box_rows: Mapping[str, int] = field(default_factory=dict)  # for a or b, if it comes in whole boxes of so many rows
     windows: Windows | None = None
+    twin: Feed | None = None  # of whichever operand has one
+
+    @property
+    def feeds(self) -> tuple[Feed, ...]:
+        return (self.a, self.b, *filter(None, [self.twin]))
 
 
 @dataclass(frozen=True)
@@ -73,9 +78,10 @@ class MatrixFeed:
     layout: Layout
     k_major: bool
     pack_bytes: float
+    planes: int  # of each element. Any more that a slot has hold the rows that follow.
 
     def lower(self, draft: Draft, params: Params, slot: Slot) -> TmaLoad:
-        batch = varying(self.batch, self.operand)
+        whole, slot, batch = slot, replace(slot, planes=self.planes), varying(self.batch, self.operand)
         if self.pack_bytes:
             access, axes = pack(draft, slot, self.operand, (batch, self.rows, self.k), self.layout)
         else:
@@ -92,19 +98,27 @@ class MatrixFeed:
             outer = [
                 " + ".join(index if by == "1" else f"{index} * {by}" for index, by in zip(outer, strides, strict=True))
             ]
-        return TmaLoad(slot, name, lines + slot.loads(name, "k", outer))
+        lines += slot.loads(name, "k", outer)
+        for start in range(slot.rows, whole.planes // slot.planes * slot.rows, slot.rows):
+            further = replace(slot, row=plus(slot.row, start))
+            lines += [f"to += {slot.loaded_bytes};", *further.loads(name, "k", outer)]
+        return TmaLoad(whole, name, lines)
 
 
 def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
     forms = [form]
-    if (len(form.m) > 1 or len(form.n) > 1) and not any(access.guards for access in form.accesses):
+    outer_m, outer_n = form.m[:-1], () if form.epilogue.row_folds else form.n[:-1]
+    if (outer_m or outer_n) and not any(access.guards for access in form.accesses):
         # TMA walks one loop for each side of a tile. The others can be batch loops, at the cost of more ragged tiles.
-        forms.append(replace(form, batch=form.batch + form.m[:-1] + form.n[:-1], m=form.m[-1:], n=form.n[-1:]))
+        forms.append(replace(form, batch=form.batch + outer_m + outer_n, m=form.m[-1:], n=form.n[len(outer_n) :]))
     for each in forms:
-        a = matrix_feed(each, each.a, each.m, arithmetic.a_type, 1, request)
-        yield Wiring(
-            each, a, matrix_feed(each, each.b, each.n, arithmetic.b_type, arithmetic.transform.b_planes, request)
+        sides = (
+            (each.a, each.m, arithmetic.a_type, 1),
+            (each.b, each.n, arithmetic.b_type, arithmetic.transform.b_planes),
         )
+        a, b = (matrix_feed(each, *side, request) for side in sides)
+        twins = (matrix_feed(each, x.twin, rows, dtype, planes, request) for x, rows, dtype, planes in sides if x.twin)
+        yield Wiring(each, a, b, twin=next(twins, None))
 
 
 def stored_as(operand: Operand, dtype: DType) -> Access | None:
@@ -113,7 +127,7 @@ def stored_as(operand: Operand, dtype: DType) -> Access | None:
 
 
 def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
-    layout, batch = layout_of(operand, rows, form.k, request), varying(form.batch, operand)
+    layout, batch = layout_of(replace(operand, twin=None), rows, form.k, request), varying(form.batch, operand)
     # wgmma transposes only 16-bit operands; an f32 one that is cut up in registers can lie either way.
     k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
     axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
@@ -121,4 +135,4 @@ def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, 
     in_place = access is not None and request.holds(map_conditions(access, axes))
     elements = extent_of(batch + rows + form.k)(request.values)
     pack_bytes = 0 if in_place else pack_cost(layout, elements, elements * planes * dtype.bytes)
-    return MatrixFeed(operand, form.batch, rows, form.k, layout, k_major=k_major, pack_bytes=pack_bytes)
+    return MatrixFeed(operand, form.batch, rows, form.k, layout, k_major, pack_bytes, planes)

@@ -1,11 +1,12 @@
 """Writes a wgmma contraction, by filling in the pipeline's hooks."""
 
+import functools
 from dataclasses import dataclass
 
 from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, begin
 from kgen.engines.contraction.split import combine, destination
-from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.wgmma.arithmetic import PAIRED_TEMPLATE, Arithmetic
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.feeds import Gather
 from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
@@ -30,6 +31,9 @@ class _Code(PipelineCode):
     walk: WalkCode | None
     may_be_empty: bool  # a tile may have no steps
     arithmetic: Arithmetic
+    transform: str  # its template
+    twin: Slot | None
+    instruction_n: int
     wgmma: str
     finisher: Finisher
 
@@ -37,7 +41,7 @@ class _Code(PipelineCode):
 def _instruction(blocking: Blocking) -> WarpgroupInstruction:
     kind, in_registers = blocking.arithmetic, blocking.arithmetic.transform.in_registers
     return WarpgroupInstruction(
-        n=blocking.tile[1],
+        n=blocking.instruction_n,
         a_type=kind.b_type if in_registers else kind.a_type,
         b_type=kind.b_type,
         d_type=blocking.wiring.form.accumulator,
@@ -49,11 +53,12 @@ def _instruction(blocking: Blocking) -> WarpgroupInstruction:
 
 def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
     wiring, form, (block_m, block_n, block_k) = blocking.wiring, blocking.wiring.form, blocking.tile
-    begin(draft, form, blocking.arithmetic.transform.label, blocking.tile, parts * stages)
+    transform, takers = blocking.arithmetic.transform, further_sinks(form)
+    begin(draft, form, "_".join([*(taker.label for taker in takers), transform.label]), blocking.tile, parts * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
     sums, layout = destination(draft, form, parts), blocking.best_layout(stages, store, facts.target.shared_bytes)
     params = draft.params([*sums.accesses, *(form.accesses if blocking.gathering else ())])
-    feeds = [wiring.a.lower(draft, params, blocking.a), wiring.b.lower(draft, params, blocking.b)]
+    feeds = [feed.lower(draft, params, slot) for feed, slot in zip(wiring.feeds, blocking.slots, strict=True)]
     walk = wiring.walk.lower(params, parts) if wiring.walk else None
     stored = store_code(draft, params, form, facts, store, blocking.held_slabs(store, layout.slabs))
     job_rows = block_m * blocking.cluster
@@ -62,8 +67,9 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
         ceil_div(extent_of(form.m), job_rows),
         ceil_div(extent_of(form.n), block_n),
     )
+    ending = functools.reduce(lambda left, taker: taker.leaves(left), takers, sums)
     code = _Code(
-        tile=(block_m, block_n),
+        tile=(block_m, blocking.columns),
         roles=blocking.roles,
         layout=layout,
         a=blocking.a,
@@ -77,10 +83,13 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
             params, batch=batch, rows=rows, columns=columns, job_rows=job_rows, parts=parts, batched=bool(form.batch)
         ),
         arithmetic=blocking.arithmetic,
+        transform=PAIRED_TEMPLATE if blocking.twin else transform.template,
+        twin=blocking.twin,
+        instruction_n=blocking.instruction_n,
         wgmma=draft.instruction("multiply_add", _instruction(blocking)),
         store=store,
-        sinks=[stored, *(sink.lower(draft, params, store, columns) for sink in further_sinks(form))],
-        finisher=finisher(draft, params, sums, store.width, stores=store.kind != "tma"),
+        sinks=[stored, *(taker.lower(draft, params, store, block_n) for taker in takers)],
+        finisher=finisher(draft, params, ending, store.width, stores=store.kind != "tma"),
     )
     launch(draft, "wgmma", code, params)
     combine(draft, form, sums, parts)

@@ -1,34 +1,52 @@
 """The sinks of a wgmma contraction: which kind of store it has, and what else takes its sums."""
 
 import math
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Protocol
 
 from kgen.emit.params import Params
+from kgen.engines.contraction.epilogue import Destination
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import store_width
-from kgen.engines.contraction.wgmma.row_sums import RowSums
+from kgen.engines.contraction.wgmma.pair import PairTaker
+from kgen.engines.contraction.wgmma.row_folds import RowFoldsTaker
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.sinks import DirectStore, Output, RowStore, SinkCode, Store
 from kgen.engines.schedule import Request
-from kgen.normal.contraction import Contraction
+from kgen.normal.contraction import Contraction, Pair, RowFolds, Sink
 from kgen.normal.loops import innermost
-from kgen.symbolic import ONE, Int
+from kgen.symbolic import ONE
 
 _HALF_OF_L2_BYTES = 25e6
 _DOMINANT_SHARE = 0.6  # of all the bytes that a kernel moves
 
 
-class Sink(Protocol):
-    def refusal(self, store: Store, parts: int, swapped: bool) -> str | None:
+class Taker(Protocol):
+    """How wgmma serves one of the normal form's sinks."""
+
+    label: ClassVar[str]  # starts the instance's name
+
+    def refusal(self, facts: Facts, block_n: int, swapped: bool) -> str | None:
         """Why a schedule cannot have it."""
 
-    def lower(self, draft: Draft, params: Params, store: Store, row_tiles: Int) -> SinkCode:
-        """`row_tiles` lie along a row of the output."""
+    def leaves(self, destination: Destination) -> Destination:
+        """What is left for the store to do."""
+
+    def lower(self, draft: Draft, params: Params, store: Store, block_n: int) -> SinkCode: ...
 
 
-def further_sinks(form: Contraction) -> list[Sink]:
+_TAKERS: Mapping[type[Sink], Callable[[Contraction], Taker]] = {Pair: PairTaker, RowFolds: RowFoldsTaker}
+
+
+def further_sinks(form: Contraction) -> list[Taker]:
     """Those besides the store."""
-    return [RowSums(form)] if form.epilogue.row_sums else []
+    return [_TAKERS[type(sink)](form) for sink in form.epilogue.sinks]
+
+
+def sinks_refusal(form: Contraction, facts: Facts, block_n: int, parts: int, swapped: bool) -> str | None:
+    if form.epilogue.sinks and parts > 1:
+        return "it fuses only where k is not split"
+    return next(filter(None, (taker.refusal(facts, block_n, swapped) for taker in further_sinks(form))), None)
 
 
 def _output(form: Contraction) -> Output:
@@ -36,6 +54,8 @@ def _output(form: Contraction) -> Output:
 
 
 def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, parts: int) -> Store:
+    if not form.epilogue.stores:
+        return Store("direct", math.gcd(block_n, 32), width=1)
     first, *others = form.epilogue.stores
     columns, width, size = math.gcd(block_n, 64), store_width(form, facts, parts), first.dtype.bytes
     if parts == 1 and not others:
@@ -43,7 +63,9 @@ def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, pa
             return Store("tma", columns, width=1, turned=True)
         if width * size >= 16 and request.holds(_output(form).conditions(turned=False)):
             return Store("tma", min(columns, 128 // size), width=2, element_bytes=size)
-    if parts > 1 or first.stride(innermost(form.n)) != ONE or (first.dtype.bits >= 32 and width > 1):
+    fills_sectors = first.dtype.bits >= 32 and width > 1
+    # The other sinks work on the fragments.
+    if parts > 1 or first.stride(innermost(form.n)) != ONE or fills_sectors or form.epilogue.sinks:
         return Store("direct", min(columns, 32), min(width, 2))
     columns = columns if first.dtype.bits == 8 else min(columns, 32)
     return Store("rows", columns, min(width, 8, columns // 2))
