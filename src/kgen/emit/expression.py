@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from kgen.emit.params import Params
 from kgen.model.graph import Apply, Cast, Const, Extent, Node, Param, walk
+from kgen.normal.precision import holders
 from kgen.tables.dtypes import BOOL, F32, F64, S32, S64, DType
+from kgen.tables.functions import Function
 
 _LONGEST_INLINE = 72
+# `library/indexing.cuh` defines it, for values that have no arithmetic.
+_SELECT = Function("select", "c x y", "c ? x : y", lambda xp, c, x, y: xp.where(c, x, y))
 
 
 def scalar_code(
@@ -54,7 +58,8 @@ def vector_code(results: Mapping[str, Node], vectors: Mapping[Node, str], width:
     """Statements that declare each result as a `Vec` of `width` elements. `vectors` names the leaves' own `Vec`s."""
     before, after = [], []
     computed: dict[str, Node] = {}
-    for name, node in results.items():
+    for name, result in results.items():
+        node = _moved(result, vectors)
         if node in vectors:
             after.append(f"const Vec<{node.dtype}, {width}> {name} = {vectors[node]};")
         elif isinstance(node, Cast) and _is_narrow_float(node.dtype) and node.args[0].dtype == F32:
@@ -72,6 +77,28 @@ def vector_code(results: Mapping[str, Node], vectors: Mapping[Node, str], width:
     return before + after
 
 
+def _moved(result: Node, vectors: Mapping[Node, str]) -> Node:
+    """A narrow float that is only chosen from among others of its type is never converted."""
+    if not isinstance(result, Cast) or not _is_narrow_float(dtype := result.dtype) or result in vectors:
+        return result
+    found: dict[Node, Node | None] = {}
+    for node in walk([result], stop=vectors.__contains__):
+        moved: Node | None = None
+        if node in vectors:
+            moved = node if node.dtype == dtype else None
+        elif isinstance(node, Const):
+            moved = Cast(dtype, (), (node,)) if node.dtype == F32 and dtype in holders(node) else None
+        elif isinstance(node, Cast) and node.dtype.holds(dtype):
+            moved = found[node.args[0]]
+        elif isinstance(node, Apply) and node.function.name == "where":
+            condition, x, y = node.args[0], found[node.args[1]], found[node.args[2]]
+            if isinstance(condition, Cast) and condition not in vectors:
+                condition = condition.args[0] if condition.args[0].dtype == BOOL else condition
+            moved = x and y and Apply(dtype, node.dims, (condition, x, y), _SELECT)
+        found[node] = moved
+    return found[result] or result
+
+
 def literal(value: int | float, dtype: DType) -> str:
     if not dtype.is_float:
         return str(value) if dtype == S32 and value > S32.lowest else f"{dtype}({int(value) % (1 << 64)}ull)"
@@ -83,6 +110,11 @@ def literal(value: int | float, dtype: DType) -> str:
     exact = struct.pack("f", value)
     shortest = next(x for digits in range(1, 10) if _as_f32(x := float(f"{value:.{digits}g}")) == exact)
     return f"{shortest!r}f"
+
+
+def typed_literal(value: int | float, dtype: DType) -> str:
+    """Of any type that holds it."""
+    return convert(literal(value, dtype.work), dtype.work, dtype, wraps=True)
 
 
 def _as_f32(value: float) -> bytes:

@@ -48,7 +48,7 @@ def _rewritten(program: Program, rule: Callable[[Node], Node]) -> Program:
     return program if nodes[:count] == program.results else replace(program, results=nodes[:count], labels=labels)
 
 
-def _inside(position: Node, dim: str) -> list[Node]:
+def inside(position: Node, dim: str) -> list[Node]:
     below = apply("<", position, extent(var(dim)))
     return [below] if isinstance(position, Index) else [apply(">=", position, build.literal(0)), below]
 
@@ -77,7 +77,7 @@ def _unfold(node: Unfold) -> Node:
     value = build.pick(x, positions)
     if isinstance(zero := walk([fill])[0], Const) and zero.value == 0 and fill in (zero, cast(zero, fill.dtype)):
         return value
-    return _where([test for dim, position in positions.items() for test in _inside(position, dim)], value, fill)
+    return _where([test for dim, position in positions.items() for test in inside(position, dim)], value, fill)
 
 
 def _segment(node: Segment) -> Node:
@@ -108,7 +108,7 @@ class _Picker:
             return whole
         moved = self._at(x, whole.positions)
         tests = [
-            test for dim, at in whole.positions.items() if not self._is_inside(at, dim) for test in _inside(at, dim)
+            test for dim, at in whole.positions.items() if not self._is_inside(at, dim) for test in inside(at, dim)
         ]
         return _where(tests, moved, build.literal(0)) if tests else moved
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.errors import Unsupported
-from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, rewrite, walk
+from kgen.model.build import cast, constant
+from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, rewrite, uncast, walk
 from kgen.model.program import Program
+from kgen.normal.expansion import inside
 from kgen.normal.loops import NO_BUFFER, Access, Affine, Dimensions, Lookup, dense_access
-from kgen.normal.precision import narrowed_integers
-from kgen.symbolic import ONE, ZERO, Int, Values, lift, var
+from kgen.normal.precision import holders, narrowed_integers
+from kgen.symbolic import ONE, ZERO, Int, Values, lift
 from kgen.tables.dtypes import S32, S64
 
 
@@ -20,10 +22,18 @@ class Addressed:
     conditions: tuple[Int, ...]  # on the sizes, for which all this holds
 
 
-def addressed(program: Program, roots: Sequence[Node], dimensions: Dimensions, sizes: Values) -> Addressed:
-    """Every pick must be of a load."""
+def addressed(
+    program: Program, roots: Sequence[Node], dimensions: Dimensions, sizes: Values, fills: bool = False
+) -> Addressed:
+    """Every pick must be of a load. `fills` says that the engine's loads can give another value than 0 outside."""
     finder = _Finder(program, dimensions, sizes)
-    results = finder.narrowed(rewrite(roots, lambda node: finder.loaded(node) if isinstance(node, Pick) else node))
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Pick):
+            return finder.loaded(node)
+        return finder.with_constants(finder.filled(node) if fills else node)
+
+    results = finder.narrowed(rewrite(roots, rule))
     return Addressed(results, finder.leaves(results), tuple(finder.conditions))
 
 
@@ -31,6 +41,7 @@ class _Finder:
     def __init__(self, program: Program, dimensions: Dimensions, sizes: Values) -> None:
         self._tensors, self._dimensions, self._sizes = program.tensors, dimensions, sizes
         self._picks: dict[Node, Access] = {}
+        self._inside_tests: dict[Node, set[Node]] = {}  # that say, all together, that a pick finds its element
         self.conditions = list(dimensions.conditions)
 
     def _assume(self, conditions: Sequence[Int]) -> bool:
@@ -61,15 +72,41 @@ class _Finder:
         offset = Affine({loop: x for loop, x in whole.offset.coefficients.items() if loop not in picked})
         lookups = []
         for dim, position in pick.positions.items():
-            stride, affine = whole.stride(loops.get(dim)), self._affine(position)
-            if affine and self._assume(self._inside(affine, var(dim))):
+            stride, affine, limit = whole.stride(loops.get(dim)), self._affine(position), self._dimensions.extent(dim)
+            if affine and self._assume(self._inside(affine, limit)):
                 offset += affine * stride
             else:
                 (term,) = self.narrowed([position])
-                lookups.append(Lookup(term, self.leaves([term]), stride, var(dim), affine))
-        leaf = Load(pick.dtype, pick.dims, (), f"<pick {len(self._picks)}>")
-        self._picks[leaf] = replace(whole, offset=offset).looking_up(lookups)
+                term = (
+                    term.args[0] if isinstance(term, Cast) and term.args[0].dtype == S32 and term.dtype == S64 else term
+                )
+                lookups.append(Lookup(term, self.leaves([term]), stride, limit, affine))
+        leaf = self._leaf(pick, replace(whole, offset=offset).looking_up(lookups))
+        tests = (test for dim, position in pick.positions.items() for test in inside(position, dim))
+        self._inside_tests[leaf] = set(rewrite(tests, self.with_constants))
         return leaf
+
+    def _leaf(self, like: Node, access: Access) -> Node:
+        leaf = Load(like.dtype, like.dims, (), f"<pick {len(self._picks)}>")
+        self._picks[leaf] = access
+        return leaf
+
+    def with_constants(self, node: Node) -> Node:
+        if not isinstance(node, Extent):
+            return node
+        return replace(node, value=node.value.substitute(self._dimensions.constants))
+
+    def filled(self, node: Node) -> Node:
+        """A constant that stands in just where a pick is outside needs no test but the pick's own."""
+        if not isinstance(node, Apply) or node.function.name != "where":
+            return node
+        condition, leaf, fill = uncast(node.args[0]), uncast(node.args[1]), _as_constant(node.args[2])
+        if not isinstance(fill, Const) or leaf.dtype not in (fill.dtype, *holders(fill)):
+            return node
+        tests = {x for x in walk([condition], stop=lambda x: not _is_conjunction(x)) if not _is_conjunction(x)}
+        if tests != self._inside_tests.get(leaf):
+            return node
+        return cast(self._leaf(leaf, replace(self._picks[leaf], fill=fill.value)), node.dtype)
 
     def _inside(self, position: Affine, limit: Int) -> list[Int]:
         least = most = position.constant
@@ -100,7 +137,7 @@ class _Finder:
             case Const():
                 return Affine({}, lift(int(node.value)))
             case Extent():
-                return Affine({}, node.value.substitute(self._dimensions.units))
+                return Affine({}, node.value)
             case Index():
                 return self._access(node).offset
             case Cast():
@@ -108,6 +145,19 @@ class _Finder:
             case Apply():
                 return _combined(node.function.name, args)
         return None
+
+
+def _as_constant(node: Node) -> Node:
+    """A negative number is written as a negation."""
+    if isinstance(node, Apply) and node.function.name == "neg" and isinstance(size := node.args[0], Const):
+        return (
+            constant(-size.value, node.dtype) if abs(size.value) <= node.dtype.largest or node.dtype.is_float else node
+        )
+    return node
+
+
+def _is_conjunction(node: Node) -> bool:
+    return isinstance(node, Apply) and node.function.name == "and"
 
 
 def _combined(function: str, args: list[Affine]) -> Affine | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.model.graph import Node
 from kgen.model.program import Program, Tensor
 from kgen.plan import WORKSPACE, Pointer, misalignment
-from kgen.symbolic import ONE, ZERO, Int, Values, product, var
+from kgen.symbolic import ONE, ZERO, Int, Values, lift, product, var
 from kgen.tables.dtypes import DType
 
 NO_BUFFER = Pointer("", ZERO)  # of an access whose value is its own offset
@@ -77,7 +77,7 @@ class Guard:
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """A position that the device works out and checks. The element is 0 unless 0 <= position < limit."""
+    """A position that the device works out and checks. The element exists only where 0 <= position < limit."""
 
     position: Node
     leaves: Mapping[Node, Access]
@@ -117,6 +117,7 @@ class Access:
     guards: tuple[Guard, ...] = ()
     lookups: tuple[Lookup, ...] = ()
     base: Affine | None = None
+    fill: float = 0  # what a look-up gives outside
 
     def stride(self, loop: Loop | None) -> Int:
         return self.offset.along(loop)
@@ -135,6 +136,12 @@ class Access:
     def nested(self) -> list[Access]:
         """Itself, and the accesses that its positions need."""
         return [self, *(x for lookup in self.lookups for leaf in lookup.leaves.values() for x in leaf.nested)]
+
+    @property
+    def trips(self) -> int:
+        """The reads of memory that follow each other before the element is there."""
+        leaves = (leaf for lookup in self.lookups for leaf in lookup.leaves.values())
+        return (not self.counts) + max((leaf.trips for leaf in leaves), default=0)
 
     @property
     def affines(self) -> list[Affine]:
@@ -171,9 +178,10 @@ class Access:
         if width == 1:
             return []
         count = min(width, 128 // self.dtype.bits)
-        others = [stride for loop, stride in self.offset.coefficients.items() if loop is not along]
+        offset = sum((x.affine * x.stride for x in self.lookups if x.affine), self.base or self.offset)
+        others = [stride for loop, stride in offset.coefficients.items() if loop is not along]
         others += [lookup.stride for lookup in self.lookups if lookup.affine is None]
-        conditions = [self.stride(along).equals(1), *(x.multiple_of(count) for x in (self.offset.constant, *others))]
+        conditions = [offset.along(along).equals(1), *(x.multiple_of(count) for x in (offset.constant, *others))]
         if self.pointer.buffer != WORKSPACE:
             conditions.append(misalignment(self.pointer.buffer).multiple_of(count * self.dtype.bits // 8))
         return conditions + self.uniform(along, width)
@@ -188,25 +196,33 @@ def dense_access(pointer: Pointer, dtype: DType, loops: Sequence[Loop], pitch: I
 
 
 class Dimensions:
-    """A problem's dimensions as loops. Those of size 1 get none, which binds a plan to their being 1."""
+    """A problem's dimensions as loops. Those of size 1 get none, and the `fixed` ones have constant extents.
 
-    def __init__(self, dims: Iterable[str], sizes: Values) -> None:
+    Both bind a plan to those sizes.
+    """
+
+    def __init__(self, dims: Iterable[str], sizes: Values, fixed: Collection[str] = ()) -> None:
         names = list(dict.fromkeys(dims))
-        self.units = {dim: ONE for dim in names if sizes[dim] == 1}
-        self.loops = {dim: Loop(var(dim), (dim,)) for dim in names if dim not in self.units}
-        self.conditions = tuple(var(dim).equals(1) for dim in self.units)
+        self.constants = {dim: lift(sizes[dim]) for dim in names if sizes[dim] == 1 or (sizes[dim] and dim in fixed)}
+        self.loops = {dim: Loop(self.extent(dim), (dim,)) for dim in names if sizes[dim] != 1}
+        self.conditions = tuple(var(dim).equals(size) for dim, size in self.constants.items())
 
     @classmethod
-    def of(cls, program: Program, sizes: Values) -> Dimensions:
+    def of(cls, program: Program, sizes: Values, fixed: Iterable[str] = ()) -> Dimensions:
+        """The sizes that the kernel fixes are fixed as well."""
         layouts = [*(tensor.dims for tensor in program.outputs), *(node.dims for node in program.nodes)]
-        return cls((dim for dims in layouts for dim in dims), sizes)
+        declared = (dim for dim, size in program.derived.items() if size.substitute(program.derived).is_const)
+        return cls((dim for dims in layouts for dim in dims), sizes, {*fixed, *declared})
+
+    def extent(self, dim: str) -> Int:
+        return self.constants.get(dim, var(dim))
 
     def group(self, dims: Iterable[str]) -> Group:
         return tuple(self.loops[dim] for dim in dims if dim in self.loops)
 
     def access(self, tensor: Tensor, dims: Sequence[str]) -> Access:
         """`dims` name the tensor's declared dimensions, one for one."""
-        known = {declared: var(dim).substitute(self.units) for declared, dim in zip(tensor.dims, dims, strict=True)}
+        known = {declared: self.extent(dim) for declared, dim in zip(tensor.dims, dims, strict=True)}
         pairs = zip(dims, tensor.strides, strict=True)
         strides = {self.loops[dim]: stride.substitute(known) for dim, stride in pairs if dim in self.loops}
         return Access(Pointer(tensor.name, ZERO), tensor.dtype, Affine(strides), tensor.span.substitute(known))

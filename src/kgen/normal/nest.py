@@ -88,7 +88,8 @@ class Nest:
 
 def elements(access: Access, values: Values) -> int:
     """How many different elements a nest touches."""
-    return math.prod(loop.extent(values) for loop, stride in access.offset.coefficients.items() if stride(values))
+    count = math.prod(loop.extent(values) for loop, stride in access.offset.coefficients.items() if stride(values))
+    return count if access.counts else min(count, access.span(values))
 
 
 def largest(accesses: Iterable[Access], values: Values) -> Access | None:
@@ -102,7 +103,7 @@ def largest(accesses: Iterable[Access], values: Values) -> Access | None:
 
 def in_memory_order(loops: Iterable[Loop], access: Access | None, values: Values) -> Group:
     """Slowest first. Loops that the access is broadcast along come before all others."""
-    return tuple(sorted(loops, key=lambda loop: -((access and access.stride(loop)(values)) or math.inf)))
+    return tuple(sorted(loops, key=lambda loop: -((access and abs(access.stride(loop)(values))) or math.inf)))
 
 
 def _sharing_neighbours(kept: Group, reduced: Group, swept: Sequence[Access], values: Values) -> Group:

@@ -1,15 +1,16 @@
 """Device functions that load and store a run of elements at some flat indices, each as wide as its tensor allows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
 from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
-from kgen.emit.vectors import Assume, load_text, store_text
+from kgen.emit.vectors import load_code, store_text
 from kgen.engines.draft import Draft
+from kgen.engines.maps.patterns import Pattern, pattern_of
 from kgen.model.graph import Node
-from kgen.normal.loops import NO_BUFFER, Access, Group, Merger, extent_of, innermost
+from kgen.normal.loops import NO_BUFFER, Access, Assume, Group, Merger, extent_of, innermost
 from kgen.normal.nest import Nest, Store
 from kgen.plan import misalignment
 from kgen.symbolic import ONE, ZERO, Int
@@ -17,6 +18,9 @@ from kgen.tables.dtypes import S32, DType
 
 MAX_OVERHANG = 1 << 29  # how far past its extent an index may count
 _SHORT_EXTENT = (1 << 31) - 1 - MAX_OVERHANG
+
+
+_Code = tuple[list[str], str]  # statements, and then a load's expression or a store's statement
 
 
 class Ends(Enum):
@@ -46,9 +50,9 @@ class Accessor:
     run: Run
     stores: bool
     declarations: list[str]
-    whole: str | None
+    whole: _Code | None
     whole_if: str | None
-    element: str | None
+    element: _Code | None
     element_if: str | None
 
     @property
@@ -106,13 +110,23 @@ class _Indices(Indices):
 
 
 class Accessors:
-    """One kernel's accessors. Each method returns the C++ that calls one, with the indices under their own names."""
+    """One kernel's accessors. Each method returns the C++ that calls one, with the indices under their own names.
 
-    def __init__(self, draft: Draft, nest: Nest, groups: Mapping[str, Group]) -> None:
+    A kernel with two nests tells the first's accessors of the second's accesses (`also`), and hands on their `params`.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        nest: Nest,
+        groups: Mapping[str, Group],
+        params: Params | None = None,
+        also: Iterable[Access] = (),
+    ) -> None:
         self._draft, self._nest, self.groups = draft, nest, groups
         short = {index: draft.assume([extent_of(group).at_most(_SHORT_EXTENT)]) for index, group in groups.items()}
         self.types = {index: "int" if is_short else "s64" for index, is_short in short.items()}
-        self.params = draft.params(nest.accesses) if all(short.values()) else Params(wide=True)
+        self.params = params or (draft.params([*nest.accesses, *also]) if all(short.values()) else Params(wide=True))
         self.functions: dict[str, Accessor] = {}
         self._written = {store.access.pointer.buffer for store in nest.stores}
 
@@ -140,34 +154,62 @@ class Accessors:
     def _call(self, accessor: Accessor, *more: str) -> str:
         return f"{accessor.name}({', '.join(['p', *self.groups, *more])})"
 
+    def _in_pattern(self, name: str, pattern: Pattern, groups: Mapping[str, Group], run: Run) -> _Code:
+        """The index is split once for the run. Once the loop is unrolled, all else is constant."""
+        assume, dtype, kind = self._draft.assume, pattern.access.dtype, self.types[run.index]
+        outer = {index: group for index, group in groups.items() if index != run.index} | {"run": pattern.runs}
+        types = {**self.types, "run": kind, "step": "int"}
+        lines = [f"const {kind} run = {run.index} / {run.width};"]
+        if found := pattern.block(assume):
+            block, along, places = found
+            indices = _Indices(self.params, outer, types)
+            stretch = load_code(assume, indices, name, block, along, along.extent.value)[1]
+            return lines + indices.declarations([block]), f"arranged<{', '.join(map(str, places))}>({stretch})"
+        indices = _Indices(self.params, outer | {"step": pattern.within}, types)
+        finding, element = load_code(assume, indices, name, pattern.access, None, 1)
+        body = [*indices.split("step"), *finding, f"y.set(step, {element}[0]);"]
+        lines += [
+            *_Indices(self.params, outer, types).declarations([pattern.access]),
+            f"Vec<{dtype}, {run.width}> y = {{}};",
+        ]
+        return [
+            *lines,
+            f"UNROLL for (int step = 0; step < {run.width}; ++step) {{",
+            *(f"  {x}" for x in body),
+            "}",
+        ], "y"
+
     def _add(self, name: str, access: Access, run: Run, store: Store | None) -> Accessor:
         assume, (merged, groups) = self._draft.assume, alone(access, self.groups)
         indices, along = _Indices(self.params, groups, self.types), innermost(groups[run.index])
         index = run.index
 
-        def text(width: int, value: str) -> str:
+        def text(width: int, value: str) -> _Code:
             if store is None:
-                return load_text(assume, indices, name, merged, along, width)
+                return load_code(assume, indices, name, merged, along, width)
             if store.adds:
-                return f"atomic_add({indices.address(name, merged, writable=True)}, {value}[0]);"
-            return store_text(assume, indices, name, merged, along, width, value)
+                return [], f"atomic_add({indices.address(name, merged, writable=True)}, {value}[0]);"
+            return [], store_text(assume, indices, name, merged, along, width, value)
 
         whole = whole_if = element = element_if = None
-        if run.width == 1:
+        is_even_load = run.ends == Ends.EVEN and not store
+        if pattern := is_even_load and pattern_of(assume, merged, groups[index], run.width):
+            whole = self._in_pattern(name, pattern, groups, run)
+        elif run.width == 1:
             whole = text(1, "y")
         elif (store and store.adds) or (access.counts and run.ends == Ends.SHIFTED):
             pass
         elif run.ends != Ends.SHIFTED:
             whole = text(run.width, "y") if is_linear(assume, groups[index], run) else None
         elif store and is_whole(assume, access, self.groups[index], run):
-            whole = f"store({indices.address(name, merged, writable=True)}, y);"
+            whole = [], f"store({indices.address(name, merged, writable=True)}, y);"
         elif access.pointer.buffer not in self._written and is_whole(assume, access, self.groups[index], run):
             # This takes in the end of one row and the start of the next, but nothing outside the tensor.
-            whole = f"load<{run.width}>({indices.address(name, merged)})"
+            whole = [], f"load<{run.width}>({indices.address(name, merged)})"
             whole_if = f"{indices.offset(name, merged)} + {run.width} <= {self.params.offset('span', access.span)}"
         if run.width > 1 and run.ends != Ends.EVEN:
             start = f"{index} >= 0 && " * (run.ends == Ends.SHIFTED)
-            whole_if = whole and (whole_if or f"{start}{index} + {run.width} <= {self.extent(index)}")
+            whole_if = (whole_if or f"{start}{index} + {run.width} <= {self.extent(index)}") if whole else None
             element_if = f"{start}{index} < {self.extent(index)}"
         if whole is None or whole_if:
             element = text(1, "single(element_of(y, i))")
@@ -177,7 +219,7 @@ class Accessors:
             access.dtype,
             run,
             store is not None,
-            indices.declarations([merged]),
+            [] if pattern else indices.declarations([merged]),
             whole,
             whole_if,
             element,

@@ -32,6 +32,6 @@ def finish(accessors: Accessors, nest: Nest, vectors: Mapping[Node, str], run: R
 def widths(nest: Nest, values: Values) -> list[int]:
     """Widest first. A store of more than 16 bytes would write half sectors; a load of 32 is served from L1."""
     most = elements(nest.stores[0].access, values)
-    full = [access for access in nest.loads.values() if elements(access, values) >= most]
+    full = [access for access in nest.loads.values() if not access.counts and elements(access, values) >= most]
     widest = min([16 // store.access.dtype.bytes for store in nest.stores] + [32 // x.dtype.bytes for x in full])
     return [widest >> halvings for halvings in range(widest.bit_length())]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kgen.engines.cost import CYCLES_PER_US, resident_blocks
 from kgen.engines.maps.accessors import Ends, Run, alone, is_linear, is_whole
+from kgen.engines.maps.patterns import pattern_of
 from kgen.engines.schedule import Request
 from kgen.model.graph import Apply, Node, walk
 from kgen.normal.loops import Access, Group, Loop
@@ -27,7 +28,12 @@ _SCHEDULERS = 4
 _CYCLES_PER_STEP = 3  # of a warp that runs alone
 _LIBRARY_STEPS = 20
 _STEPS = {"fast_exp": 2, "fast_reciprocal": 2, "/": 8, "math_pow": 60, "math_rint": 1, "math_trunc": 1, "math_floor": 1}
+_LOOKUP = 3  # instructions that test a position and add it to an address
 _DIVISION = 5  # instructions, with the remainder and its stride
+
+
+def alone_us(instructions: float) -> float:
+    return instructions * _CYCLES_PER_STEP / CYCLES_PER_US
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Work:
     def terms(self, target: Target) -> dict[str, float]:
         share, warps = math.ceil(self.blocks / target.sm_count), self.threads / target.lanes
         resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
-        life_us = self.trips * _TRIP_US + self.waits_us + self.instructions * _CYCLES_PER_STEP / CYCLES_PER_US
+        life_us = self.trips * _TRIP_US + self.waits_us + alone_us(self.instructions)
         memory_us, sector_us = self.memory_bytes / target.bytes_per_us, SECTOR_BYTES / target.bytes_per_us
         return {
             "launch": _LAUNCH_US,
@@ -87,15 +93,20 @@ class Move:
 
 
 def move_of(request: Request, access: Access, groups: Mapping[str, Group], run: Run) -> Move:
-    group = alone(access, groups)[1][run.index]
+    merged, merged_groups = alone(access, groups)
+    group = merged_groups[run.index]
     divisions = _DIVISION * max(0, len(group) - 1)
     tests = 0 if run.ends == Ends.EVEN else 4
+    pattern = pattern_of(request.holds, merged, group, run.width) if run.ends == Ends.EVEN else None
+    if access.counts and len(group) > 1 and (pattern or is_linear(request.holds, group, run)):
+        return Move(0, 1 + divisions, 1)
     if access.counts:
         return Move(0, run.width * (1 + divisions), run.width)
-    if is_whole(request.holds, access, groups[run.index], run):
+    finding = sum(_LOOKUP + (0 if x.affine else 3 * len(x.leaves) + arithmetic([x.position])) for x in access.lookups)
+    if is_whole(request.holds, access, groups[run.index], run) or (pattern and pattern.block(request.holds)):
         count = math.ceil(run.width * access.dtype.bytes / 16)
-        return Move(count, 3 + count + divisions + tests, math.ceil(run.width * access.dtype.bytes / 4))
-    each = 3 + tests // 2 + (0 if is_linear(request.holds, group, run) else divisions + 2)
+        return Move(count, 3 + count + divisions + tests + finding, math.ceil(run.width * access.dtype.bytes / 4))
+    each = 3 + finding + tests // 2 + (0 if pattern or is_linear(request.holds, group, run) else divisions + 2)
     return Move(run.width, divisions + run.width * each, run.width * max(1, access.dtype.bytes // 4))
 
 
@@ -128,8 +139,21 @@ def working_registers(nodes: Iterable[Node]) -> int:
     return min(64, max(map(_instructions, nodes), default=0) // 8 * 12)
 
 
+def trips(loads: Iterable[Access]) -> int:
+    return max([1, *(access.trips for access in loads)])
+
+
 def memory_bytes(accesses: Iterable[Access], values: Values) -> float:
     return sum(elements(access, values) * access.dtype.bits / 8 for access in accesses if not access.counts)
+
+
+def repeated_bytes(loads: Iterable[Access], values: Values) -> float:
+    """What several loads of one tensor take in beyond its size, and so find in a cache."""
+    buffers: dict[str, list[Access]] = {}
+    for access in (access for access in loads if not access.counts):
+        buffers.setdefault(access.pointer.buffer, []).append(access)
+    sizes = ((memory_bytes(some, values), some[0].span(values) * some[0].dtype.bits / 8) for some in buffers.values())
+    return sum(max(0, read - size) for read, size in sizes)
 
 
 def window(group: Group, count: int, values: Values) -> dict[Loop, int]:

@@ -92,7 +92,7 @@ def runs_across(nest: Nest, values: Values) -> bool:
     leader = leader_of(nest, values)
     if leader is None or not nest.reduced:
         return True
-    between_rows, along_row = (leader.stride(innermost(group))(values) for group in (nest.kept, nest.reduced))
+    between_rows, along_row = (abs(leader.stride(innermost(group))(values)) for group in (nest.kept, nest.reduced))
     return 0 < between_rows < along_row
 
 

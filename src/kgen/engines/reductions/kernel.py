@@ -56,6 +56,7 @@ class _Code(KernelCode):
     columns: str
     row_start: str | None  # if runs are shifted to be aligned
     by_steps: bool  # each step is folded by itself, so that a long row's small terms are not lost against its total
+    looks_up: bool
     unrolls_collecting: bool
     first_loads: list[str]
     levels: list[Sweep]
@@ -177,6 +178,7 @@ def lower(nest: Nest, blocking: Blocking, draft: Draft, parts: Group = ()) -> No
         columns=accessors.extent("column"),
         row_start=accessors.offset("start", shifted) if shifted else None,
         by_steps=not schedule.keep and blocking.row_run.width == 1,
+        looks_up=schedule.unroll > 1 and any(access.lookups for access in nest.accesses),
         unrolls_collecting=blocking.warps <= _MOST_UNROLLED_ROUNDS * blocking.near,
         first_loads=first_loads,
         levels=levels,

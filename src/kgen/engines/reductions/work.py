@@ -156,7 +156,7 @@ class Meter:
             + runs * (sum(move.instructions for move in moves) + each * schedule.width)
             + merges * merge,
             lines=runs * sum(cost.lines_of(self._request, *pair, warp) for pair in zip(moved, moves, strict=True)),
-            trips=1 if self._keep else steps * sweeps,
+            trips=cost.trips(once) * (1 if self._keep else steps * sweeps),
             waits_us=len(levels) * (shuffles * _SHUFFLE_US + len(meetings) * _BARRIER_US),
         )
 
