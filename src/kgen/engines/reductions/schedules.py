@@ -100,8 +100,9 @@ class Menu:
         most = max(1, math.ceil(runs / basis.lanes))
         filling = self._target.sm_count * 1024 / basis.threads / blocks
         affordable = max(1, _MAX_INSTRUCTIONS // (basis.width * self.meters[False].operations[-1]))
-        # A row of a constant length that is taken in one step needs no loop, and its positions are constants.
-        counts = (4, 8, *[most] * (extent_of(self._nest.reduced).is_const and most <= _MAX_UNROLL))
+        # Fixed taps that are taken in one step need no loop, and their positions are constants.
+        has_taps = extent_of(self._nest.reduced).is_const and any(x.lookups for x in self._nest.accesses)
+        counts = (4, 8, most) if has_taps and most <= _MAX_UNROLL else (4, 8)
         for unroll in options("unroll", sorted({min(most, affordable, count) for count in counts})):
             steps = math.ceil(most / unroll)
             splits = sorted({split for waves in (1, 2) if (split := min(steps, int(filling * waves))) > 1})
