@@ -104,7 +104,8 @@ def time_check(check: Check) -> Fields:
     device = open_device(check.device)
     if not isinstance(device, Gpu):
         return {}
-    return {"time_us": round(time_choice(device, check.program, check.choice, check.sizes, check.scalars), 3)}
+    time_us = time_choice(device, check.program, check.choice, check.sizes, check.scalars, check.contents)
+    return {"time_us": round(time_us, 3)}
 
 
 def run_on_device(function: Measure, check: Check) -> Fields:

@@ -11,13 +11,16 @@ from kgen.check.bounds import align_axes
 from kgen.check.data import decode
 from kgen.check.masks import any_true, first_true
 from kgen.check.memory import element_name
-from kgen.check.reference import Reference
+from kgen.check.reference import Reference, Window
 from kgen.errors import Failure
 from kgen.model.graph import Cast, Load, Node
 from kgen.model.program import Tensor
 from kgen.tables.dtypes import BOOL
 from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to, saturate, spacing
+
+_NEARLY_ZERO = 2.0**-14  # data are near 1, so a smaller result is what is left where terms cancel
+_NO_ACCIDENT = 16  # so many elements do not all lie within their bounds of 0 by chance
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,25 @@ class Interval:
 Expected = Bits | Interval
 
 
-def expectations(reference: Reference, tensor: Tensor, node: Node) -> Iterator[Expected]:
-    """They are worked out one at a time, so that a large output's need not all fit in memory."""
+def pieces(reference: Reference, tensor: Tensor, node: Node, most: int | None = None) -> list[Window]:
+    if not all(reference.sizes[dim] for dim in tensor.dims):
+        return []
+    windows = list(reference.windows(tensor.dims, [node]))
+    if most is None or len(windows) <= most:
+        return windows
+    return [windows[at * (len(windows) - 1) // (most - 1)] for at in range(most)]
+
+
+def expectations(reference: Reference, tensor: Tensor, node: Node, most: int | None = None) -> Iterator[Expected]:
+    """They are worked out one at a time, so that a large output's need not all fit in memory.
+
+    With `most`, they are for no more than so many of its pieces, evenly spread.
+    """
     xp, dtype = reference.xp, tensor.dtype
     if isinstance(node, Load):
         yield Bits(align_axes(reference.tensors[node.tensor], node.dims, tensor.dims))
         return
-    for window in reference.windows(tensor.dims, [node]) if all(reference.sizes[dim] for dim in tensor.dims) else ():
+    for window in pieces(reference, tensor, node, most):
         if isinstance(node, Cast) and not node.wraps and dtype != BOOL:
             value = reference.value(node.args[0], window).aligned(tensor.dims)
         else:
@@ -67,7 +82,7 @@ def expectations(reference: Reference, tensor: Tensor, node: Node) -> Iterator[E
         ends = (value.exact - bound, value.exact + bound)
         low, high = ends if dtype == BOOL else (round_to(xp, end, dtype) for end in ends)
         count = math.prod(len(range(reference.sizes[dim])[cut]) for dim, cut in zip(tensor.dims, part, strict=True))
-        yield Interval(part, exact, low, high, bound, _squares(xp.fmax(typical, 0.0)) * count / typical.size)
+        yield Interval(part, exact, low, high, bound, squares_of(xp.fmax(typical, 0.0)) * count / typical.size)
     reference.forget()
 
 
@@ -90,7 +105,7 @@ def compare(xp: Any, tensor: Tensor, bits: Array, expected: Iterable[Expected]) 
         excess = xp.fmax(xp.abs(got - piece.exact) - spacing(xp, got, tensor.dtype) * 0.5, 0.0)
         excess = xp.where(xp.isfinite(got) & xp.isfinite(piece.bound), excess, 0.0)
         shares = xp.fmax(excess / piece.bound, 0.0)
-        worst, squares = max(worst, float(shares.max())), _squares(excess)
+        worst, squares = max(worst, float(shares.max())), squares_of(excess)
         if squares > piece.allowed_squares and not witness:
             farthest = tuple(map(int, np.unravel_index(int(shares.argmax()), got.shape)))
             witness = _describe(xp, tensor, piece, got, farthest)
@@ -101,7 +116,32 @@ def compare(xp: Any, tensor: Tensor, bits: Array, expected: Iterable[Expected]) 
     return max(min(worst, 1.0), math.sqrt(excess_squares / allowed_squares) if excess_squares else 0.0)
 
 
-def _squares(x: Array) -> float:
+class Sight:
+    """Whether one output's bounds can tell it from zeros, on any of the data that it is checked on."""
+
+    def __init__(self) -> None:
+        self._refuses_zeros = self._should = False
+
+    @property
+    def is_blind(self) -> bool:
+        return self._should and not self._refuses_zeros
+
+    def watching(self, xp: Any, expected: Iterable[Expected]) -> Iterator[Expected]:
+        clear = squares = allowed_squares = 0.0
+        for piece in expected:
+            if isinstance(piece, Interval) and not self._refuses_zeros:
+                self._refuses_zeros = any_true((piece.low > 0) | (piece.high < 0))
+                if piece.bound is not None and not self._refuses_zeros:
+                    sizes = xp.where(xp.isfinite(piece.exact), xp.abs(piece.exact), 0.0)
+                    clear += float((sizes > _NEARLY_ZERO).sum()) * any_true(piece.low != piece.high)
+                    squares += squares_of(xp.where(xp.isfinite(piece.bound) & (piece.low != piece.high), sizes, 0.0))
+                    allowed_squares += piece.allowed_squares
+            yield piece
+        self._refuses_zeros |= squares > allowed_squares
+        self._should |= clear >= _NO_ACCIDENT
+
+
+def squares_of(x: Array) -> float:
     return float((x * x).sum())
 
 

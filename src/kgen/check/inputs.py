@@ -5,68 +5,138 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from kgen.check.data import Distribution, random_bits
+import numpy as np
+
+from kgen.check.data import Distribution, bits_type, encode, random_bits
+from kgen.check.products import softmaxes
 from kgen.check.reference import Reference
-from kgen.model.graph import Apply, Cast, Load, Node, Product, Reduce, walk
+from kgen.check.unused import unused
+from kgen.check.uses import Temper, draw_for_use, is_known, uses_of
+from kgen.model.graph import Apply, Cast, Collective, Load, Node, Pick, Product, Reduce, walk
+from kgen.model.problem import Contents
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
 from kgen.tables.functions import Array
 
-_POSITIVE_ARGUMENT = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "pow": 0, "/": 1}
+_POSITIVE_ARGUMENT = {"sqrt": 0, "rsqrt": 0, "log": 0, "log2": 0, "log1p": 0, "pow": 0, "/": 1}
 _PROBE_ELEMENTS = 4096
 _LONG_SUM = 2048  # of more whole terms than this, a 16-bit output may round one away
 _MANY_OUTPUTS = 4096  # among so many sums, some are small by chance
 
-DataKind = Literal["normal", "whole", "cancelling", "bits"]
+# "repeats" and "wild" are normal numbers, with awkward positions. "wild" also has NaN wherever it must not matter.
+DataKind = Literal["normal", "whole", "cancelling", "bits", "repeats", "wild"]
+_TEMPERS: dict[DataKind, Temper] = {"whole": "repeats", "repeats": "repeats", "wild": "wild"}
 
 
-def data_kinds(program: Program, sizes: Values) -> list[DataKind]:
+def data_kinds(program: Program, sizes: Values, scalars: Scalars) -> list[DataKind]:
     """The sets of data that a problem is checked on."""
     if all(isinstance(node, Load) for node in program.results):
         return ["bits"]
-    if not any(isinstance(node, Product | Reduce) for node in program.nodes):
-        return ["normal"]
-    hides_a_term = any(tensor.dtype.bits < 32 for tensor in program.outputs) and any(
-        node.terms(sizes) > _LONG_SUM and node.over and math.prod(sizes[dim] for dim in node.dims) < _MANY_OUTPUTS
-        for node in program.products
-    )
-    return ["normal", "whole", "cancelling"] if hides_a_term else ["normal", "whole"]
+    has_positions = bool(uses_of(program, sizes, scalars))
+    kinds: list[DataKind] = ["normal"]
+    if any(isinstance(node, Collective) for node in program.nodes):
+        kinds.append("whole")
+    elif has_positions:
+        kinds.append("repeats")
+    if any(tensor.dtype.bits < 32 for tensor in program.outputs) and _hiding_sums(program, sizes):
+        kinds.append("cancelling")
+    if has_positions or any(isinstance(node, Reduce) and node.args[1:] for node in program.nodes):
+        kinds.append("wild")
+    return kinds
 
 
-def make_inputs(xp: Any, program: Program, sizes: Values, scalars: Scalars, kind: DataKind) -> dict[str, Array]:
+def _hiding_sums(program: Program, sizes: Values) -> list[Product]:
+    """Those in which a narrow output could round a lost term away."""
+    long = (node for node in program.products if node.terms(sizes) > _LONG_SUM and node.over)
+    return [node for node in long if math.prod(sizes[dim] for dim in node.dims) < _MANY_OUTPUTS]
+
+
+def make_inputs(
+    xp: Any, program: Program, sizes: Values, scalars: Scalars, kind: DataKind, contents: Contents | None = None
+) -> dict[str, Array]:
     """The bits of every tensor that is read, with an axis for each declared dimension."""
     if kind == "cancelling":
-        return _cancelling(xp, program.products[0], sizes, make_inputs(xp, program, sizes, scalars, "whole"))
-    positive = _must_be_positive(program)
-    distributions = {name: Distribution(kind, positive=name in positive) for name in sorted(program.loaded)}
+        whole = make_inputs(xp, program, sizes, scalars, "whole")
+        return _cancelling(xp, _hiding_sums(program, sizes)[0], sizes, whole)
+    positive, fixed = _must_be_positive(program), _integers(program, sizes, scalars, kind, contents or {})
+    numbers = Distribution(kind if kind == "whole" or kind == "bits" else "normal")
 
     def draw(scales: Mapping[str, float]) -> dict[str, Array]:
         return {
-            name: random_bits(
+            name: xp.asarray(fixed[name])
+            if name in fixed
+            else random_bits(
                 xp,
                 tuple(sizes[dim] for dim in program.tensors[name].dims),
                 program.tensors[name].dtype,
-                replace(distribution, scale=scales.get(name, 1.0)),
+                replace(numbers, scale=scales.get(name, 1.0), positive=name in positive),
                 seed=str(index),
             )
-            for index, (name, distribution) in enumerate(distributions.items())
+            for index, name in enumerate(sorted(program.loaded))
         }
 
-    if kind != "normal" or not program.products:
-        return draw({})
-    # Sums start near 1, where activations bend. Then they are moved to fill an output whose range is short.
-    node = program.products[0]
-    factors = [_main_load(arg) for arg in node.args]
-    gain = 1.0 if not node.dtype.is_float else 1 / math.sqrt(max(1, node.terms(sizes)))
+    known, gain = Reference(np, program, sizes, scalars, {}), 1.0
+    # Sums start near 1, where activations bend. A lone one is then moved to fill an output whose range is short.
     for _ in range(4):
-        scale = 2.0 ** (round(2 * math.log2(gain)) / 4)
-        tensors = draw({load.tensor: scale for load in factors if load and (load.dtype.is_float or scale < 1)})
-        correction = _correction(Reference(xp, program, sizes, scalars, tensors))
+        tensors = draw(_scales(known, gain) if numbers.kind == "normal" else {})
+        reference = Reference(xp, program, sizes, scalars, tensors)
+        correction = _correction(reference) if numbers.kind == "normal" and len(program.products) == 1 else 1
         if 0.6 < correction < 1.6:
             break
         gain *= correction
+    return _with_nans(reference) if kind == "wild" else tensors
+
+
+def _integers(
+    program: Program, sizes: Values, scalars: Scalars, kind: DataKind, contents: Contents
+) -> dict[str, Array]:
+    """The bits of the tensors whose use, or whose problem, says what they hold."""
+    temper, found = _TEMPERS.get(kind, "ordinary"), {}
+    for seed, (name, use) in enumerate(sorted(uses_of(program, sizes, scalars).items())):
+        found[name] = draw_for_use(program, program.tensors[name], sizes, use, temper, seed)
+    for name in contents.keys() & program.loaded:
+        tensor = program.tensors[name]
+        given = np.resize(np.array(contents[name], np.int64), [extent(sizes) for extent in tensor.shape])
+        found[name] = given.reshape([sizes[dim] for dim in tensor.dims])
+    dtypes = {name: program.tensors[name].dtype for name in found}
+    return {name: x.astype(dtypes[name].numpy).view(bits_type(dtypes[name])) for name, x in found.items()}
+
+
+def _with_nans(reference: Reference) -> dict[str, Array]:
+    tensors = dict(reference.tensors)
+    for name, left_out in unused(reference).items():
+        if (dtype := reference.program.tensors[name].dtype).is_float and not dtype.is_packed:
+            tensors[name] = reference.xp.where(left_out, encode([math.nan], dtype)[0], tensors[name])
     return tensors
+
+
+def _scales(known: Reference, gain: float) -> dict[str, float]:
+    """Each product in turn shares the scale that it needs among those of its factors that have none yet."""
+    scales: dict[str, float] = {}
+    for node in known.program.products:
+        needed = gain / _temperature(known, node)
+        if node.dtype.is_float and not any(map(softmaxes, node.args)):
+            needed /= math.sqrt(max(1, node.terms(known.sizes)))
+        loads = [load for load in map(_main_load, node.args) if load]
+        needed /= math.prod(scales.get(load.tensor, 1) for load in loads)
+        free = [load for load in loads if load.tensor not in scales]
+        for load in free:
+            scale = 2.0 ** (round(4 * math.log2(needed) / len(free)) / 4)
+            scales[load.tensor] = scale if load.dtype.is_float else min(scale, 1)
+    return scales
+
+
+def _temperature(known: Reference, node: Product) -> float:
+    """What multiplies a product on its way to a softmax. Left in, it would make all the weights alike."""
+    for softmax in (x for x in known.program.nodes if isinstance(x, Reduce) and x.reduction.name == "softmax"):
+        for step in walk(softmax.args[:1], stop=lambda part: isinstance(part, Collective)):
+            if isinstance(step, Apply) and step.function.name in ("*", "/") and node in step.args:
+                other = step.args[step.args[0] is node]
+                factor = abs(float(known.value(other, {}).exact)) if not other.dims and is_known(other) else 1
+                if 2.0**-10 < factor < 2.0**10:
+                    return factor if step.function.name == "*" else 1 / factor
+    return 1.0
 
 
 def _cancelling(xp: Any, node: Product, sizes: Values, tensors: dict[str, Array]) -> dict[str, Array]:
@@ -85,7 +155,12 @@ def _cancelling(xp: Any, node: Product, sizes: Values, tensors: dict[str, Array]
 
 
 def _main_load(node: Node) -> Load | None:
-    return max((n for n in walk([node]) if isinstance(n, Load)), key=lambda load: len(load.dims), default=None)
+    """The tensor that gives an operand its size, unless an earlier product does."""
+    if any(isinstance(part, Product) for part in walk([node])):
+        return None
+    positions = {at for part in walk([node]) if isinstance(part, Pick) for at in part.args[1:]}
+    loads = (part for part in walk([node], positions.__contains__) if isinstance(part, Load) and part not in positions)
+    return max(loads, key=lambda load: len(load.dims), default=None)
 
 
 def _correction(reference: Reference) -> float:
@@ -112,5 +187,5 @@ def _must_be_positive(program: Program) -> set[str]:
         for node in program.nodes
         if isinstance(node, Apply) and node.function.name in _POSITIVE_ARGUMENT
     ]
-    reached = walk(roots, stop=lambda node: not isinstance(node, Apply | Cast))
+    reached = walk(roots, stop=lambda node: not isinstance(node, Apply | Cast | Pick))
     return {node.tensor for node in reached if isinstance(node, Load)}

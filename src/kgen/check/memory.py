@@ -1,13 +1,14 @@
 """A problem's buffers on a device, each between guard bands."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kgen.check.data import bits_type
 from kgen.check.masks import first_true
 from kgen.errors import Failure
 from kgen.model.program import Program, Tensor
-from kgen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Choice, plan_values
+from kgen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Choice, Part, plan_values
 from kgen.runtime.device import Arguments, Buffer, Device, Scalars
 from kgen.symbolic import Values
 from kgen.tables.functions import Array
@@ -67,6 +68,13 @@ class Memory:
         """A view of the tensor's bits, with an axis for each declared dimension."""
         return self._elements[name]
 
+    def temporary(self, tensor: Tensor, place: int) -> Array:
+        """The same, for one that starts at this byte of the workspace."""
+        content = self.raw(WORKSPACE)[place:][: tensor.span_bytes(self.sizes)]
+        if content.size < tensor.span_bytes(self.sizes):
+            raise Failure(f"{tensor.name} does not fit in the workspace")
+        return content.view(bits_type(tensor.dtype)).reshape([self.sizes[dim] for dim in tensor.dims])
+
     def arguments(self, scalars: Scalars) -> Arguments:
         return Arguments(self.sizes, scalars, self._buffers)
 
@@ -86,16 +94,26 @@ class Memory:
         return {**tensors, **{name: self._elements[name].copy() for name in strided}}
 
     def run(
-        self, choice: Choice, scalars: Scalars, tensors: Mapping[str, Array], poison: int = POISON
+        self,
+        choice: Choice,
+        scalars: Scalars,
+        tensors: Mapping[str, Array],
+        poison: int = POISON,
+        after_each: Callable[[Part], None] | None = None,
     ) -> dict[str, Array]:
-        """Copies of the outputs, once it is certain that nothing else was written."""
+        """Copies of the outputs, once it is certain that nothing else was written.
+
+        With `after_each`, the parts run one at a time.
+        """
         self.fill(tensors, poison)
         if self._bytes is not self._on_device:
             self._on_device.set(self._bytes)
-        self.device.prepare(choice, self.arguments(scalars), reverse=poison != POISON)()
-        self.device.synchronise()
-        if self._bytes is not self._on_device:
-            self._on_device.get(out=self._bytes)
+        if after_each:
+            for part, plan in zip(choice.parts, choice.plans, strict=True):
+                self._launch(replace(part, plan=plan).alone, scalars, poison)
+                after_each(part)
+        else:
+            self._launch(choice, scalars, poison)
         outputs = {tensor.name: self._elements[tensor.name].copy() for tensor in self.program.outputs}
         for name, elements in self._elements.items():
             if name in self._unpacked:
@@ -110,6 +128,12 @@ class Memory:
         if stray := first_true(self._bytes != poison):
             raise Failure(self._describe_stray(stray[0], poison))
         return outputs
+
+    def _launch(self, choice: Choice, scalars: Scalars, poison: int) -> None:
+        self.device.prepare(choice, self.arguments(scalars), reverse=poison != POISON)()
+        self.device.synchronise()
+        if self._bytes is not self._on_device:
+            self._on_device.get(out=self._bytes)
 
     def _describe_stray(self, offset: int, poison: int) -> str:
         at = self._base + offset

@@ -15,6 +15,7 @@ from kgen.check.bounds import (
     is_small_whole,
     join,
     summation_slack,
+    uniform,
     unknown,
 )
 from kgen.check.masks import any_true
@@ -144,9 +145,11 @@ def scatter(xp: Any, node: Scatter, args: Sequence[Value], sizes: Values, ranges
         result = chosen(xp, shaped(last >= 0, ()), x, base[0])
     else:
         result = _sums(xp, node, x, total, senders, whole)
-    if positions.slack and any_true(positions.slack.worst != 0):
-        return result.widened(unknown(xp, xp.ones((), bool)))
-    return result
+    if not positions.slack or not any_true(doubt := rows(positions.slack.worst != 0, positions.dims, (), 1)):
+        return result
+    # A value whose position is in doubt may be in any slot.
+    strays = math.inf if base else xp.where(doubt, rows(x.magnitude, x.dims, rest, width), 0.0).sum(axis=0).max()
+    return result.widened(uniform(xp.asarray(strays)))
 
 
 def _sums(xp: Any, node: Scatter, x: Value, total: Callable[[Array], Array], terms: int, whole: bool) -> Value:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,8 @@ class Reference:
     tensors: Mapping[str, Array]  # raw bits, with an axis for each declared dimension
     whole: bool = False  # the data are small whole numbers
     flushed_below: float = 0.0  # the matrix instructions take smaller operands as 0
+    # Changes each value as soon as it is worked out.
+    alter: Callable[[Node, Value], Value] = lambda node, value: value
     _known: dict[_Key, Value] = field(default_factory=dict, init=False)
 
     def value(self, node: Node, window: Window) -> Value:
@@ -72,7 +74,7 @@ class Reference:
     def _compute(self, node: Node, args: list[Value], parts: positions.Ranges) -> Value:
         whole = _whole_dims(node)
         ranges = {dim: parts[dim] if dim in parts and dim not in whole else range(self.sizes[dim]) for dim in node.dims}
-        value = self._computed(node, args, ranges)
+        value = self.alter(node, self._computed(node, args, ranges))
         if not any(dim in parts for dim in whole):
             return value
         cuts = tuple(_slice(parts[dim]) if dim in parts and dim in whole else slice(None) for dim in node.dims)

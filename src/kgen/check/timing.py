@@ -8,6 +8,7 @@ from typing import Any
 
 from kgen.check.inputs import make_inputs
 from kgen.check.memory import Memory
+from kgen.model.problem import Contents
 from kgen.model.program import Program
 from kgen.plan import Choice
 from kgen.runtime.device import Scalars
@@ -22,10 +23,12 @@ _GRAPH_US = 3000
 _REPLAYS = 5
 
 
-def operand_sets(gpu: Gpu, program: Program, choice: Choice, sizes: Values, scalars: Scalars) -> list[Memory]:
+def operand_sets(
+    gpu: Gpu, program: Program, choice: Choice, sizes: Values, scalars: Scalars, contents: Contents | None = None
+) -> list[Memory]:
     """Enough copies of the operands, with random data, that using them in turn gets past L2."""
     size = sum(tensor.span_bytes(sizes) for tensor in program.tensors.values())
-    tensors = make_inputs(gpu.xp, program, sizes, scalars, "normal")
+    tensors = make_inputs(gpu.xp, program, sizes, scalars, "normal", contents)
     sets = [
         Memory(gpu, program, sizes, choice) for _ in range(min(_MAX_SETS, math.ceil(_ROTATED_BYTES / max(size, 1))))
     ]
@@ -34,8 +37,10 @@ def operand_sets(gpu: Gpu, program: Program, choice: Choice, sizes: Values, scal
     return sets
 
 
-def time_choice(gpu: Gpu, program: Program, choice: Choice, sizes: Values, scalars: Scalars) -> float:
-    sets = operand_sets(gpu, program, choice, sizes, scalars)
+def time_choice(
+    gpu: Gpu, program: Program, choice: Choice, sizes: Values, scalars: Scalars, contents: Contents | None = None
+) -> float:
+    sets = operand_sets(gpu, program, choice, sizes, scalars, contents)
     return race(gpu, [[gpu.prepare(choice, memory.arguments(scalars)) for memory in sets]])[0]
 
 

@@ -54,6 +54,6 @@ def try_out(gpu: Gpu, subject: Subject, choices: Sequence[Choice]) -> Verdict:
 def _time(gpu: Gpu, program: Program, subject: Subject, choices: Sequence[Choice], replays: int) -> list[float]:
     values = plan_values(subject.sizes, gpu.sm_count, {})
     hungriest = max(choices, key=lambda choice: choice.plan.workspace_bytes(values))
-    sets = operand_sets(gpu, program, hungriest, subject.sizes, subject.scalars)
+    sets = operand_sets(gpu, program, hungriest, subject.sizes, subject.scalars, subject.contents)
     arguments = [memory.arguments(subject.scalars) for memory in sets]
     return race(gpu, [[gpu.prepare(choice, each) for each in arguments] for choice in choices], replays=replays)
