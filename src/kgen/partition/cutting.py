@@ -8,6 +8,7 @@ from kgen.engines import maps, reductions
 from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, Reduce, Scatter, rewrite, walk
 from kgen.model.program import Program, Tensor
 from kgen.model.syntax import Axis
+from kgen.normal.members import without_left_out
 from kgen.normal.outline import Claim, Outline
 from kgen.plan import Region
 
@@ -77,7 +78,10 @@ class _Cutter:
         while needs := self._needs(claim.stores, claim.owned.__contains__):
             self._add_values(needs)
         stores = dict(self.pending) if claim.takes_outputs else self._destinations(claim.stores, claim.order)
-        self._add_region(shape, stores)
+        owned = (node for node in self._program.nodes if node in claim.owned)
+        guarded = {node: new for node in owned if (new := without_left_out(node, claim.owned)) is not node}
+        self._add_values(arg for old, new in guarded.items() for arg in new.args if arg not in old.args)
+        self._add_region(shape, dict(zip(stores, rewrite(stores.values(), known=guarded), strict=True)))
         self._remember(stores)
 
     def add_nests(self, stores: _Stores, remembers: bool = False) -> None:
@@ -104,7 +108,7 @@ class _Cutter:
         stores = {t: x for t, x in self.pending.items() if x in nodes and set(t.dims) == set(x.dims)}
         for node in (node for node in nodes if node not in stores.values()):
             dims = tuple(dim for dim in dict.fromkeys((*order, *node.dims)) if dim in node.dims)
-            stores[self._temporary(f"<value {self._places[node]}>", node, dims)] = node
+            stores[self._temporary(f"<value {self._places.setdefault(node, len(self._places))}>", node, dims)] = node
         return stores
 
     def _temporary(self, name: str, node: Node, dims: Dims) -> Tensor:
