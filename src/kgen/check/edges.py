@@ -9,7 +9,7 @@ import numpy as np
 from kgen.check.reference import Reference
 from kgen.check.uses import is_known, largest_of
 from kgen.errors import Error
-from kgen.model.graph import Param, Pick, walk
+from kgen.model.graph import Param, Pick, Scatter, walk
 from kgen.model.problem import complete
 from kgen.model.program import Program
 from kgen.model.relations import variables
@@ -18,7 +18,7 @@ from kgen.symbolic import Values, ceil_div
 
 _SEARCH = 64  # how far from a wanted extent to look for one that the plan accepts
 _SMALL = 3
-_SMALL_TABLE = 13  # the extent of a dimension that a tensor's values pick from
+_SMALL_TABLE = 13  # the extent of a dimension that a tensor's values pick from or send to
 _NUDGE = 5040  # a change of size that every usual stride divides
 _REDUCED_TAPS = 7
 _REDUCED_ELEMENTS = 1 << 19  # in the largest tensor or set of outputs
@@ -127,6 +127,7 @@ def _nearest(
     tiled = {dim for dims, _, _ in movable for dim in dims}
     picks = [(dim, at) for node in program.nodes if isinstance(node, Pick) for dim, at in node.positions.items()]
     tables = {dim for dim, at in picks if not is_known(at)}
+    tables |= {node.to for node in program.nodes if isinstance(node, Scatter)}
     loose = [dim for dim in program.free if dim not in tiled and dim not in program.stride_names]
     untiled = [(dim, _SMALL_TABLE if dim in tables else _SMALL) for dim in loose]
     outer = [(dim, min(2, goal.extent)) for dims, _, goal in movable for dim in dims[:-1]]
