@@ -67,3 +67,14 @@ def in_tensor_map(tensor, change):
 def in_sizes(**changes):
     """The kernel is told other sizes than the problem has."""
     return in_arguments(lambda x: x.substitute(changes) if hasattr(x, "substitute") else x)
+
+
+def in_region(at, plant):
+    """Plant a fault in one part, as if that were the whole kernel."""
+
+    def planted(choice):
+        parts = list(choice.parts)
+        (parts[at],) = plant(parts[at].alone).parts
+        return replace(choice, parts=tuple(parts))
+
+    return planted

@@ -156,17 +156,17 @@ class Reference:
             for room in [_FACTOR_ROOM if node in factors and not _is_collective(node) else 1]
         ]
 
-        def excess(trial: Mapping[str, int]) -> list[int]:
-            """The sizes of the values that are too large, the largest first."""
-            counts = (
+        def cost(trial: Mapping[str, int]) -> tuple[list[int], int]:
+            """The sizes of the values that are too large, the largest first, and the size of all."""
+            counts = [
                 math.prod(trial[dim] if dim in cut else self.sizes[dim] for dim in shape) // room
                 for shape, cut, room in shapes
-            )
-            return sorted((count for count in counts if count > _CHUNK_ELEMENTS), reverse=True)
+            ]
+            return sorted((count for count in counts if count > _CHUNK_ELEMENTS), reverse=True), sum(counts)
 
-        while now := excess(steps):
+        while excess := cost(steps)[0]:
             trials = [steps | {dim: (step + 1) // 2} for dim, step in steps.items() if step > 1]
-            if excess(best := min(trials, key=excess, default=steps)) == now:
+            if cost(best := min(trials, key=cost, default=steps))[0] == excess:
                 break
             steps = best
         for starts in itertools.product(*(range(0, self.sizes[dim], step) for dim, step in steps.items())):

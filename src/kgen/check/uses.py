@@ -156,7 +156,9 @@ def _in_range(random: np.random.Generator, shape: tuple[int, ...], use: Use, rep
     if use.role == "positions":
         if repeats:
             few = random.choice([0, span - 1, *random.integers(0, span, 3)], shape)
-            return np.where(random.random(shape) < 0.5, few, random.integers(0, span, shape))
+            drawn = np.where(random.random(shape) < 0.5, few, random.integers(0, span, shape))
+            drawn[..., -1] = drawn[..., 0]  # however few there are
+            return drawn
         if count <= span:
             return random.choice(span, shape, replace=False)
         rounds = np.tile(np.arange(span), (count // span + 1, 1))
