@@ -10,7 +10,7 @@ from kgen.lang.expressions import GraphBuilder, check_depth
 from kgen.lang.family import expand
 from kgen.lang.scope import Scope
 from kgen.model import syntax
-from kgen.model.graph import Extent, Load, Node, walk
+from kgen.model.graph import Extent, Load, Node, walk, windows_in
 from kgen.model.problem import MAX_ELEMENTS, scalar_value
 from kgen.model.program import GEOMETRY, Program, Scalar, Tensor
 from kgen.model.relations import Relations, variables
@@ -19,6 +19,7 @@ from kgen.tables.dtypes import DTYPES, DType
 
 MATH_MODES = ("tf32", "fp8", "fma", "atomic")
 MAX_RANK = 24
+IDLE = "_"  # starts the name of a `let` that need not be used
 
 
 def check_family(kernel: syntax.Kernel) -> list[Program]:
@@ -39,7 +40,8 @@ def _check(kernel: syntax.Kernel) -> Program:
         except Error as error:
             errors.append(error)
     raise_all(errors)
-    named: list[syntax.Let | syntax.Input] = [*kernel.lets, *kernel.inputs]
+    idle = [builder.definition(let.name, let.at) for let in kernel.lets if let.name.startswith(IDLE)]
+    named: list[syntax.Let | syntax.Input] = [*(x for x in kernel.lets if not x.name.startswith(IDLE)), *kernel.inputs]
     for unused in named:
         if unused.name not in builder.used:
             hint = _look_up_hint(builder, results, unused.name) or "use it in an output, or remove it"
@@ -52,8 +54,9 @@ def _check(kernel: syntax.Kernel) -> Program:
         tuple(outputs.values()),
         tuple(results),
         _math(kernel),
-        _relations(kernel, [*tensors, *outputs.values()], builder.scope, results),
+        _relations(kernel, [*tensors, *outputs.values()], builder.scope, results + idle),
         {node: name for name, node in builder.values.items()},
+        windows_in(walk(idle)),
     )
     _check_settings_differ(program)
     return program

@@ -22,7 +22,7 @@ def named_dims(kernel: syntax.Kernel) -> Dims:
             case Name(_, dims) | Call(_, _, _, dims):
                 names += dims or ()
             case Select(_, subscripts):
-                names += [item.value for item in subscripts if isinstance(item.value, str)]
+                names += [dim for x in subscripts if isinstance(x.value, str) for dim in (x.dim, x.value)]
         if isinstance(expr, Call):
             names += expr.over or ()
     return tuple(dict.fromkeys(names))
