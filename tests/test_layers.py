@@ -8,7 +8,7 @@ from support import ROOT
 SOURCE = ROOT / "src/kgen"
 # Each may import only those before it.
 ORDER = """errors resources installation files reading symbolic tables model plan lang importers normal emit engines
-partition sources toolchain runtime check build tune bench report export api doctor cli""".split()  # noqa: SIM905
+partition gradient sources toolchain runtime check build tune bench report export api doctor cli""".split()  # noqa: SIM905
 
 
 def imported(path):

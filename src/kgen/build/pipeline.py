@@ -16,6 +16,7 @@ from kgen.build.shards import in_shard
 from kgen.build.tasks import Measure, Tracker, time_check
 from kgen.build.workers import LocalPool, Pool
 from kgen.errors import Error, Unsupported
+from kgen.gradient.backward import SUFFIX
 from kgen.model.graph import Collective
 from kgen.model.problem import Problem
 from kgen.model.program import Program
@@ -138,6 +139,7 @@ def _with_error(result: RunResult, error: Error, problem: Problem, settings: Set
     if isinstance(error, Unsupported):
         return replace(result, status="unsupported", reason=str(error), checked_on=None)
     options = ["--only", problem.name, "--target", settings.target.name, "--device", settings.device]
+    options += ["--grad"] * problem.program.name.endswith(SUFFIX)
     command = shlex.join(["kgen", "build", problem.at.file, *options, *([] if settings.tuned else ["--no-tuning"])])
     return replace(result, status="failed", reason=f"{error}\nto repeat it: {command}")
 

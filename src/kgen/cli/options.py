@@ -59,6 +59,7 @@ DeviceKind = Annotated[DeviceChoice, Option("--device", help="Where to validate;
 Only = Annotated[
     list[str] | None, Option("--only", metavar="GLOB", help="Only these kernels or problems; brackets are literal.")
 ]
+Grad = Annotated[bool, Option("--grad", help="Also take each kernel's gradient, as NAME_grad.")]
 Jobs = Annotated[int | None, Option("--jobs", min=1, help="Worker processes. Default: one for each core.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="Where to write.")]
 JsonFile = Annotated[

@@ -8,6 +8,7 @@ from kgen.cli import options
 def command(
     paths: options.Paths,
     only: options.Only = None,
+    grad: options.Grad = False,
     compiled: Annotated[
         bool, Option("--compile", help="Race torch.compile too, also with max-autotune. It takes seconds a problem.")
     ] = False,
@@ -24,12 +25,11 @@ def command(
     from dataclasses import replace
 
     from kgen.bench import run, summary
-    from kgen.build import runs
     from kgen.cli import display, settings
+    from kgen.cli.loading import load
     from kgen.errors import Error
-    from kgen.sources import load_paths
 
-    library = runs.only(load_paths(paths), only or ())
+    library = load(paths, only, grad)
     resolved = settings.resolve(target, options.DeviceChoice.GPU, out, jobs, timeout, not no_tuning)
     if not importlib.util.find_spec("torch"):
         raise Error("the peers are reached through PyTorch, which is not installed", hint="pip install torch")

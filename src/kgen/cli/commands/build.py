@@ -10,6 +10,7 @@ def command(
     target: options.TargetName = None,
     device: options.DeviceKind = options.DeviceChoice.AUTO,
     only: options.Only = None,
+    grad: options.Grad = False,
     shard: options.ShardText = None,
     jobs: options.Jobs = None,
     out: options.Out = options.DEFAULT_OUT,
@@ -23,11 +24,11 @@ def command(
     """Generate, compile, validate and time."""
     from dataclasses import replace
 
-    from kgen.build import pipeline, runs
+    from kgen.build import pipeline
     from kgen.cli import display, settings
-    from kgen.sources import load_paths
+    from kgen.cli.loading import load
 
-    library = runs.only(load_paths(paths), only or ())
+    library = load(paths, only, grad)
     resolved = settings.resolve(target, device, out, jobs, timeout, not no_tuning, shard, scheduler)
     results = pipeline.build(library, replace(resolved, whole=not only, recheck=recheck), display.track)
     display.conclude(results, json_file, junit_file)

@@ -9,18 +9,19 @@ def command(
     paths: options.Paths,
     target: options.TargetName = None,
     only: options.Only = None,
+    grad: options.Grad = False,
     no_tuning: options.NoTuning = False,
     alternatives: Annotated[int, Option(min=0, help="How many of the schedules that lost to show.")] = 5,
 ) -> None:
     """Show each problem's schedule, what it costs, and what lost or was rejected, and why."""
     import typer
 
-    from kgen.build import runs, settings
+    from kgen.build import settings
     from kgen.cli.explaining import explain
-    from kgen.sources import load_paths
+    from kgen.cli.loading import load
     from kgen.tables.targets import target_named
 
-    library = runs.only(load_paths(paths), only or ())
+    library = load(paths, only, grad)
     chip = settings.this_machine("none", target_named(target) if target else None).target
     refused = bool(library.skipped)
     for problem in library.problems:

@@ -13,17 +13,17 @@ def command(
         list[str] | None, Option(help="A GPU to serve, such as sm_90a (the default). Repeat it for several.")
     ] = None,
     only: options.Only = None,
+    grad: options.Grad = False,
     jobs: options.Jobs = None,
     no_tuning: options.NoTuning = False,
 ) -> None:
     """Write a C library with its binaries and a CMake project. It needs no GPU."""
-    from kgen.build import runs
     from kgen.cli import display, settings
+    from kgen.cli.loading import load
     from kgen.export.library import Export, export
-    from kgen.sources import load_paths
     from kgen.tables.targets import DEFAULT_TARGET, target_named
 
-    library = runs.only(load_paths(paths), only or ())
+    library = load(paths, only, grad)
     targets = tuple(dict.fromkeys(map(target_named, target or [DEFAULT_TARGET.name])))
     count = export(library, Export(name, targets, not no_tuning), out, jobs or settings.core_count(), display.track)
     what = f"{display.counted(len(library.programs), 'kernel')} as {display.counted(count, 'instance')}"

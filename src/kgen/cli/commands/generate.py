@@ -11,6 +11,7 @@ def command(
     check: Annotated[bool, typer.Option("--check", help="Write nothing; name what has drifted, and exit 1.")] = False,
     target: Annotated[str | None, typer.Option("--target", help="The GPU to generate for. Default: sm_90a.")] = None,
     only: options.Only = None,
+    grad: options.Grad = False,
     shard: options.ShardText = None,
     jobs: options.Jobs = None,
     out: options.Out = options.DEFAULT_OUT,
@@ -22,11 +23,10 @@ def command(
     ] = None,
 ) -> None:
     """Write the sources and their lock, and nothing else."""
-    from kgen.build import runs
     from kgen.build.shards import parse_shard
     from kgen.cli import generating, settings
+    from kgen.cli.loading import load
     from kgen.errors import Error
-    from kgen.sources import load_paths
     from kgen.tables.targets import DEFAULT_TARGET, target_named
 
     if keep and (only or shard):
@@ -40,4 +40,4 @@ def command(
         whole=not only and not shard,
         keep=keep or (),
     )
-    raise typer.Exit(generating.generate(runs.only(load_paths(paths), only or ()), request, check, json_file))
+    raise typer.Exit(generating.generate(load(paths, only, grad), request, check, json_file))

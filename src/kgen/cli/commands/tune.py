@@ -9,6 +9,7 @@ from kgen.cli import options
 def command(
     paths: options.Paths,
     only: options.Only = None,
+    grad: options.Grad = False,
     budget: Annotated[
         float, Option(min=0, metavar="SECONDS", help="Start no problem after this long. A second run goes on.")
     ] = 600,
@@ -24,17 +25,16 @@ def command(
     timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
 ) -> None:
     """Time the most promising schedules on the GPU, and keep the fastest in a tuning table."""
-    from kgen.build import runs
     from kgen.cli import tuning
+    from kgen.cli.loading import load
     from kgen.cli.settings import core_count
     from kgen.engines.tuning import nearest_table, table_path
     from kgen.errors import Error
     from kgen.runtime.gpu import Gpu
-    from kgen.sources import load_paths
     from kgen.tables.targets import target_named
     from kgen.tune import search
 
-    library, gpu = runs.only(load_paths(paths), only or ()), Gpu()
+    library, gpu = load(paths, only, grad), Gpu()
     if target and target_named(target) != gpu.target:
         raise Error(f"the {gpu.name} is {gpu.target.name}", hint=f"tune for {target} on such a card")
     table = table_path(out, gpu.target) if out else nearest_table(paths[0], gpu.target)

@@ -1,0 +1,1 @@
+"""Derives the gradient of a kernel from its graph, as another kernel."""
