@@ -39,7 +39,7 @@ def test_equal_values_have_no_spread(device, schedule, dtype, where):
 @pytest.mark.parametrize("schedule", ["swept", "split", "across"])
 def test_a_long_row_of_equal_halves_has_no_spread(device, schedule):
     x = np.repeat([[2047], [-1365]], 12345, axis=1)
-    assert (run(device, schedule, x, "out y: f32[t] = mean(x over d)", "f16")["y"] == x[:, 0]).all()
+    assert not run(device, schedule, x, "out y: f32[t] = amax(x - mean(x over d) over d)", "f16")["y"].any()
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -48,7 +48,14 @@ def test_infinities_in_mean_and_logsumexp(device, schedule):
     x = np.zeros((8, 300))
     x[:6, [5, 290]] = [(inf, 0), (inf, inf), (inf, -inf), (inf, nan), (nan, inf), (-inf, 0)]
     x[6] = -inf
-    statements = """out centre: f32[t] = mean(x over d); out y: f32[t] = logsumexp(x over d where index(t) < 7)"""
+    statements = """out centre: f32[t] = mean(x over d) - 1; out y: f32[t] = logsumexp(x over d where index(t) < 7)"""
     found = run(device, schedule, x, statements)
-    np.testing.assert_array_equal(found["centre"], [inf, inf, nan, nan, nan, -inf, -inf, 0])
+    np.testing.assert_array_equal(found["centre"], [inf, inf, nan, nan, nan, -inf, -inf, -1])
     np.testing.assert_allclose(found["y"], [inf, inf, inf, nan, nan, np.log(299), -inf, -inf], rtol=1e-6)
+
+
+def test_a_mean_that_another_region_subtracts_is_exact(device):
+    text = "x: f32[t, d]; out y: f32[d] = amax(x - mean(x over d) over t); size t=2, d=768"
+    ((problem, choice),) = choices(f"kernel k {{ {text} }}")
+    assert len(choice.parts) == 2
+    assert not compute(device, problem, choice, x=np.full((2, 768), 123456.7))["y"].any()

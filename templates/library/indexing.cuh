@@ -36,13 +36,6 @@ template <int... PLACES, class T, int N> INLINE auto arranged(Vec<T, N> x) {
 
 template <class T> INLINE T op_select(bool c, T x, T y) { return c ? x : y; }
 
-// From an array in shared memory, whose first element has the number `first`.
-template <class T, int N> INLINE Vec<T, N> gather_shared(int start, Vec<s32, N> entries, int first) {
-  Vec<T, N> y = {};
-  UNROLL for (int i = 0; i < N; ++i) y.set(i, load_shared<T, 1>(start + (entries[i] - first) * sizeof(T))[0]);
-  return y;
-}
-
 template <int N, class T, class Stride> INLINE Vec<T, N> gather(const T* first, Stride stride) {
   Vec<T, N> y = {};
   UNROLL for (int i = 0; i < N; ++i) y.set(i, load<1>(first + i * stride)[0]);

@@ -1,8 +1,15 @@
-{% for name in ("rint", "trunc", "floor", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf") %}
+{% for name in ("rint", "trunc", "floor", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf") %}
 INLINE f32 math_{{ name }}(f32 x) { return {{ name }}f(x); }
 INLINE f64 math_{{ name }}(f64 x) { return {{ name }}(x); }
 
 {% endfor %}
+// In f64 the library misses some powers of two by an ulp, which would mislead floor and ceil.
+INLINE f32 math_log2(f32 x) { return log2f(x); }
+INLINE f64 math_log2(f64 x) {
+  const f64 y = log2(x);
+  return bit_cast<u64>(x) << 12 ? y : rint(y);
+}
+
 INLINE f32 math_fma(f32 x, f32 y, f32 z) { return fmaf(x, y, z); }
 INLINE f64 math_fma(f64 x, f64 y, f64 z) { return fma(x, y, z); }
 

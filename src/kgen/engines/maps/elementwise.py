@@ -23,6 +23,7 @@ from kgen.tables.targets import Target
 NAME = "elementwise"
 KNOBS = {"threads": 1, "width": 1, "unroll": 1}
 _CACHED_ELEMENTS = 1 << 21
+_DEPENDENT_SLOWDOWN = 3  # of instructions that each wait for the last
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ def _with_table(work: cost.Work, table: Table, schedule: _Schedule, values: Valu
         shared_bytes=table.shared_bytes(schedule.tile, values),
         memory_bytes=work.memory_bytes + cost.memory_bytes(table.filling.accesses, values),
         instructions=work.instructions + rounds * each,
-        waits_us=cost.alone_us((math.ceil(rounds) - rounds) * each),
+        # The whole block waits while a few of its threads fetch and compute, one step after the other.
+        trips=work.trips + cost.trips(table.filling.accesses),
+        waits_us=cost.alone_us(math.ceil(rounds) * each * _DEPENDENT_SLOWDOWN),
     )
 
 

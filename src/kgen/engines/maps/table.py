@@ -104,6 +104,7 @@ class TableCode:
     first_page: str
     last_page: str
     page: str
+    types: list[str]
     fetches: list[Fetch]
     fill: list[str]
     reads: list[str]
@@ -119,14 +120,13 @@ def table_code(table: Table, draft: Draft, accessors: Accessors, width: int, til
     fill = vector_code({f"value{n}": node for n, node in enumerate(table.values)}, loads, 1, params)
     inner = table.rest.kept[-1]
     in_order = inner in table.filling.kept and draft.assume([inner.extent.multiple_of(width)])
-    reads, vectors, start, entries = [], {}, 0, f"{accessors.name(_ENTRY)}[slot]"
+    entries = f"{accessors.name(_ENTRY)}[slot]" + "[0]" * in_order
+    types, reads, vectors, start = [], [], {}, 0
     for number, node in enumerate(table.values):
-        name, size = f"shared{number}", node.dtype.bytes
-        fill.append(f"store_shared({start} + (entry - first_entry) * {size}, value{number});")
-        read = f"load_shared<{node.dtype}, {width}>({start} + ({entries}[0] - first_entry) * {size})"
-        read = read if in_order else f"gather_shared<{node.dtype}>({start}, {entries}, first_entry)"
-        reads.append(f"const auto {name} = {read};")
-        vectors[_read(node, table.values)], start = name, start + capacity * size
+        types.append(f"SharedTable<{node.dtype}, {start}, {capacity}, {'WIDTH' if in_order else 1}>")
+        fill.append(f"table{number}.write(entry, value{number});")
+        reads.append(f"const auto shared{number} = table{number}.read({entries});")
+        vectors[_read(node, table.values)], start = f"shared{number}", start + capacity * node.dtype.bytes
 
     def page_of(index: str) -> str:
         if accessors.types["index"] == "int":
@@ -135,4 +135,4 @@ def table_code(table: Table, draft: Draft, accessors: Accessors, width: int, til
 
     fetched = fetches(own, list(loads), Run("entry", 1))
     page = params.count("page", table.page)
-    return TableCode(own, page_of("block_first"), page_of("block_last"), page, fetched, fill, reads, vectors)
+    return TableCode(own, page_of("block_first"), page_of("block_last"), page, types, fetched, fill, reads, vectors)

@@ -24,7 +24,7 @@ _FOLD_INSTRUCTIONS = {
     "Moments": 9,
     "Exponentials": 9,
 }
-_SELECTION_INSTRUCTIONS = 6
+_SELECTION_INSTRUCTIONS, _TAP_INSTRUCTIONS = 6, 6
 _SHUFFLE_US, _BARRIER_US, _CLUSTER_US, _KERNEL_US = 0.02, 0.06, 0.7, 1.0
 # A second sweep finds its row in L2 while an SM has under the first of these in hand, and never beyond the second.
 _RESIDENT_BYTES, _EVICTED_BYTES = 90e3, 200e3
@@ -38,8 +38,7 @@ class Meter:
         self.conditions: list[Int] = []  # that `nest` relies on
         self.nest = shape.kept_on_chip(nest) if keep else nest
         if request.pins.get("atomic") != "yes":  # only a plain sum can be added atomically
-            length = extent_of(nest.reduced)
-            self.nest = self.nest.with_values(lambda values: with_exact_centres(values, length, self._assume))
+            self.nest = with_exact_centres(self.nest, self._assume)
         self._rows, self._columns = (extent_of(group)(request.values) for group in (nest.kept, nest.reduced))
         self._moves: dict[tuple[Access, Run], cost.Move] = {}
         self.sweeps = shape.sweeps_of(self.nest)
@@ -142,6 +141,9 @@ class Meter:
         shuffles = sum(math.log2(min(count, blocking.near)) for count in (blocking.near, *meetings))
         merges = shuffles + sum(1 + math.ceil(count / blocking.near) for count in meetings)
         runs = steps * schedule.unroll
+        # A thread that takes all the taps in one step knows where each is.
+        finding = _TAP_INSTRUCTIONS * sum(bool(x.affine) for access in once for x in access.lookups)
+        finding *= self._columns > schedule.unroll
         return cost.Work(
             blocks=blocks,
             threads=schedule.threads,
@@ -153,7 +155,7 @@ class Meter:
             block_bytes=cost.sector_bytes(moved, block, values),
             breaks=cost.breaks_of(once, written, step, values),
             instructions=30
-            + runs * (sum(move.instructions for move in moves) + each * schedule.width)
+            + runs * (sum(move.instructions for move in moves) + finding + each * schedule.width)
             + merges * merge,
             lines=runs * sum(cost.lines_of(self._request, *pair, warp) for pair in zip(moved, moves, strict=True)),
             trips=cost.trips(once) * (1 if self._keep else steps * sweeps),
