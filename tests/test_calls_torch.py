@@ -22,7 +22,6 @@ def place(request):
     ("change", "message"),
     [
         (lambda x: x.to("meta"), "x is not a plain strided tensor"),
-        (lambda x: x.requires_grad_(), "x needs a gradient"),
         (lambda x: x.to_sparse(), "x is not a plain strided tensor"),
     ],
 )
@@ -134,13 +133,14 @@ def test_the_op_runs_under_torch_compile(place):
     assert torch.equal(torch.compile(model, fullgraph=True, backend=backend)(x).double(), expected)
 
 
-def test_a_parameter_is_taken_only_while_gradients_are_off(place):
+def test_a_parameter_beside_a_given_output_is_taken_only_while_gradients_are_off(place):
     x, w, bias = (torch.tensor(array, device=place) for array in operands())
     parameter = torch.nn.Parameter(w)
     with torch.no_grad():
-        assert torch.equal(linear(x, parameter, bias), x @ w.T + bias)
+        y = linear(x, parameter, bias)
+    assert torch.equal(y, x @ w.T + bias)
     with pytest.raises(kgen.Error, match="w needs a gradient"):
-        linear(x, parameter, bias)
+        linear(x, parameter, bias, y=y)
 
 
 @gpu

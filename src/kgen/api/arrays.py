@@ -205,7 +205,8 @@ class _Torch:
 
     def view(self, name: str, array: Any) -> View:
         if array.requires_grad and self._records_gradients():
-            raise Error(f"{name} needs a gradient, and kernels have none", hint=f"pass {name}.detach(), or use no_grad")
+            cause = f"{name} needs a gradient, and a call that is given an output records none"
+            raise Error(cause, hint=f"leave the outputs out, pass {name}.detach(), or use no_grad")
         has_no_memory = array.numel() and not self.glance(array)[1]  # as with a meta tensor, or a fake one
         if self.glance(array)[0] is None or array.is_neg() or has_no_memory:
             raise Error(

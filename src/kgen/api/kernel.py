@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgen.api import dlpack
 from kgen.api.arrays import Kind, kind_of
 from kgen.api.call import Prepared, check_keywords, overlap_error, prepare, read_only_error
 from kgen.api.sizes import plain, scalars_of
 from kgen.errors import Error, suggest
+from kgen.gradient.backward import gradient
 from kgen.lang.checker import check_family
 from kgen.model import syntax
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.sources import Library
+
+if TYPE_CHECKING:
+    from kgen.api.autograd import Recorder
 
 _REMEMBERED = 1024  # layouts, and sets of scalars, for each thread
 
@@ -78,6 +83,8 @@ class Kernel:
         if (scalars := memory.scalars.get(scalar_key)) is None:
             scalars = _remember(memory.scalars, scalar_key, scalars_of(self._program, dict(scalar_items)))
         call = memory.calls.get(tuple(key))
+        if call is None and any(getattr(x, "requires_grad", False) for x in arrays) and self._recorder.takes(given):
+            return self._recorder.call(kind, tuple(key), given)
         if call is None or call.device != kind.device():
             call = _remember(memory.calls, tuple(key), prepare(self._program, kind, given, scalars))
         for output, other, overlap in call.overlaps:
@@ -91,6 +98,19 @@ class Kernel:
         for output in call.given_outputs:
             kind.written(arrays[output])
         return arrays[call.outputs[0]] if len(call.outputs) == 1 else tuple(arrays[index] for index in call.outputs)
+
+    def gradient(self, *inputs: str) -> Kernel:
+        """A kernel that gives the gradients of these inputs, in order, or else of all that have one.
+
+        It takes this kernel's inputs, and then `d` + the name of each float output.
+        """
+        return Kernel(gradient(self._program, inputs))
+
+    @functools.cached_property
+    def _recorder(self) -> Recorder:
+        from kgen.api.autograd import Recorder
+
+        return Recorder(self, self._program)
 
     def torch_op(self, name: str | None = None, /, **sizes: Any) -> Callable[..., Any]:
         """Registers the kernel with `torch.library`, as `name` or under `kgen::`, and returns the op.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kgen.api.sizes import declared_shape, dimensions, extents
+from kgen.api.torch_op_gradient import add_gradient, empty_outputs
 from kgen.errors import Error
 from kgen.model.program import Program
 
@@ -55,10 +56,7 @@ def _define(kernel: Op, program: Program, name: str, sizes: Mapping[str, Any]) -
             return None
         shapes = {t.name: declared_shape(t, array.shape) for t, array in zip(program.inputs, arrays, strict=True)}
         known = extents(program, dimensions(program, shapes, sizes)[0], sizes)
-        outputs = tuple(
-            arrays[0].new_empty([extent(known) for extent in tensor.shape], dtype=getattr(torch, tensor.dtype.numpy))
-            for tensor in program.outputs
-        )
+        outputs = tuple(empty_outputs(program, known, arrays[0]))
         return outputs if len(outputs) > 1 else outputs[0]
 
     try:
@@ -66,6 +64,8 @@ def _define(kernel: Op, program: Program, name: str, sizes: Mapping[str, Any]) -
     except (RuntimeError, ValueError) as refusal:
         raise Error(f"PyTorch refused the op {name}: {refusal}", hint="an op's name is namespace::name") from None
     op.register_fake(trace)
+    if not in_place:
+        add_gradient(op, name, schema, program, sizes)
     if spelled != declared:
         _take_declared_names(op, spelled)
     registered: Op = op
