@@ -77,8 +77,9 @@ def product(xp: Any, node: Product, operands: Sequence[Value], sizes: Values, ar
         exact = round_to(xp, exact, node.dtype, wraps=True)
     for arg, operand, other, order in zip(node.args, (a, b), (b, a), (1, -1), strict=True):
         if inherited := add_up([operand.slack, _underflow(xp, arg, operand, arithmetic.flushed_below)]):
-            errors = inherited.worst
-            worst = multiply(*(errors, other.magnitude)[::order])
+            worst = multiply(*(inherited.worst, other.magnitude)[::order])
+            # A softmax's worst bound grows with its row, and the bound above covers the error that a row shares.
+            errors = inherited.typical if weights_of(arg) else inherited.worst
             squares = multiply(*(errors * errors, other.exact * other.exact)[::order])
             slack = Slack(worst, xp.minimum(worst, 4 * xp.sqrt(squares))) + slack
     return Value(exact, node.dims, slack)
