@@ -7,8 +7,7 @@ from dataclasses import replace
 from kgen.emit.addressing import Indices
 from kgen.emit.expression import scalar_code, typed_literal
 from kgen.model.graph import Node
-from kgen.normal.loops import Access, Loop
-from kgen.normal.loops import Assume as Assume
+from kgen.normal.loops import Access, Assume, Loop
 from kgen.symbolic import ZERO, Int
 from kgen.tables.dtypes import S32
 

@@ -42,7 +42,8 @@ def propose(nest: Nest, request: Request) -> Answers:
         run = Run("index", width, Ends.RAGGED if nest.volume(request.values) % width else Ends.EVEN)
         tables = tables_of(nest, width, request.values)
         moves = {x: _moves(request, x, run) for x in (nest, *(table.rest for table in tables))}
-        for threads in request.options("threads", (256, 128)):
+        # In a smaller block, fewer threads wait for its table.
+        for threads in request.options("threads", (256, 128, 64) if tables else (256, 128)):
             for unroll in request.options("unroll", (1, 2, 4, 8)):
                 schedule = _Schedule(threads, width, unroll)
                 table = best_table(tables, schedule.tile, request.values)
