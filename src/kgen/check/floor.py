@@ -1,11 +1,13 @@
 """The work in a problem, and the least time that a chip needs for it."""
 
 import math
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from kgen.model.graph import Product, uncast
-from kgen.model.program import Program
+from kgen.check.kept import beneath_casts, kept_share
+from kgen.model.graph import Apply, Cast, Load, Node, Pick, Product, Reduce, Scatter, uncast
+from kgen.model.program import Program, Tensor
 from kgen.normal.precision import operand_types
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
@@ -21,25 +23,76 @@ class Work:
 
 
 def work_of(program: Program, sizes: Values, target: Target, in_halves: Collection[Product] = ()) -> Work:
-    """The floor is the largest of: the products at the unit's rate, each tensor once at memory's rate, one launch.
+    """The floor is the largest of: the products at the unit's rate, the bytes touched at memory's rate, one launch.
 
     The products `in_halves` are counted as if their operands had 16 bits.
     """
-    passes = {name: (name in program.loaded) + (tensor in program.outputs) for name, tensor in program.tensors.items()}
+    written = {t: _written_share(t, node, sizes) for t, node in zip(program.outputs, program.results, strict=True)}
+    shares = _needed_shares(program, sizes, written)
+    read: dict[str, float] = defaultdict(float)
+    for load in (node for node in program.nodes if isinstance(node, Load)):
+        read[load.tensor] += shares[load]
     bits = sum(
-        passes[name] * t.dtype.bits * math.prod(sizes[dim] for dim in t.dims) for name, t in program.tensors.items()
+        round((min(1, read[name]) + written.get(tensor, 0)) * _count(tensor.dims, sizes)) * tensor.dtype.bits
+        for name, tensor in program.tensors.items()
     )
-    flops = [_flops(node, sizes) for node in program.products]
+    flops = [round(_flops(node, sizes) * shares[node] * _weighted_share(node, sizes)) for node in program.products]
     widths = [16 if node in in_halves else _bits(node) for node in program.products]
     compute_us = sum(count / _rate(bits, program, target) for count, bits in zip(flops, widths, strict=True))
     memory_us = bits / 8 / target.bytes_per_us
     return Work(sum(flops), bits // 8, max(compute_us, memory_us, LAUNCH_US))
 
 
+def _count(dims: Collection[str], sizes: Values) -> int:
+    return math.prod(sizes[dim] for dim in dims)
+
+
+def _written_share(output: Tensor, result: Node, sizes: Values) -> float:
+    """A scatter into an output's old value, or a sum that is added to it, touches only what it sends."""
+    node = beneath_casts(result)
+    parts = node.args if isinstance(node, Apply) and node.function.name == "+" else (node, *node.args[2:])
+    scatter = next((part for part in parts if isinstance(part, Scatter)), None)
+    old = Load(output.dtype, output.dims, (), output.name)
+    if not scatter or old not in map(uncast, parts) or (scatter.base and scatter is not node):
+        return 1
+    return min(1, _count(scatter.over, sizes) / max(1, sizes[scatter.to]))
+
+
+def _needed_shares(program: Program, sizes: Values, written: Mapping[Tensor, float]) -> dict[Node, float]:
+    """How much of each value the outputs depend on. Picks of one value are taken to be of different elements."""
+    whole: dict[Node, float] = defaultdict(float)
+    picked: dict[Node, float] = defaultdict(float)
+    for tensor, node in zip(program.outputs, program.results, strict=True):
+        whole[node] = max(whole[node], written[tensor])
+    shares = {}
+    for node in reversed(program.nodes):
+        share = shares[node] = min(1, whole[node] + picked[node])
+        for place, arg in enumerate(node.args):
+            uses = share * _count(node.dims, sizes) / max(1, _count(arg.dims, sizes))
+            if isinstance(node, Pick) and place == 0:
+                picked[arg] += uses
+                continue
+            if isinstance(node, Scatter) and place == 2:
+                uses = 0 if share < 1 else 1
+            elif isinstance(node, Product) and share < 1:
+                uses *= node.terms(sizes)
+            elif isinstance(node, Reduce) and place == 0 and set(node.space) == set(arg.dims):
+                uses = kept_share(node, sizes)
+            elif share == 1 or not isinstance(node, Apply | Cast | Pick):
+                uses = 1
+            whole[arg] = max(whole[arg], uses)
+    return shares
+
+
+def _weighted_share(node: Product, sizes: Values) -> float:
+    """The share of a product's terms that the mask of a softmax among its operands leaves."""
+    operands = map(beneath_casts, node.args)
+    return min(kept_share(x, sizes) if isinstance(x, Reduce) and x.reduction.name == "softmax" else 1 for x in operands)
+
+
 def _flops(node: Product, sizes: Values) -> int:
     images = {window.image for window in node.windows}
-    dims = {dim for part in (node, *node.args) for dim in part.dims} - images
-    return 2 * math.prod(sizes[dim] for dim in dims)
+    return 2 * _count({dim for part in (node, *node.args) for dim in part.dims} - images, sizes)
 
 
 def _bits(node: Product) -> int:
