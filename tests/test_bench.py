@@ -40,7 +40,7 @@ def test_equal_problems_are_raced_once_and_a_disagreement_fails(monkeypatch):
         return {"problems": list(map(row, library.problems))}
 
     monkeypatch.setattr(run, "build", build)
-    rows = run.bench(load_text(SPEC), None, None, compiled=False)["problems"]
+    rows = run.bench(load_text(SPEC), None, None, modes=())["problems"]
     assert [(row["name"], row["repeat"], row["same_as"], row["status"]) for row in rows] == [
         ("k[n=8,a=2]", 1, None, "passed"),
         ("k[n=8,a=3]", 5, "k[n=8,a=2]", "passed"),
@@ -67,7 +67,7 @@ def test_kgen_is_timed_alone_only_when_the_trouble_is_a_peers(monkeypatch, tmp_p
 
     monkeypatch.setattr(run, "build", build)
     settings = Settings(Machine(DEFAULT_TARGET, "gpu"), tmp_path, 1, 1)
-    row = run.bench(load_text(SPEC), settings, None, compiled=False)["problems"][-1]
+    row = run.bench(load_text(SPEC), settings, None, modes=())["problems"][-1]
     assert (row["status"], row["reason"]) == ("passed" if alone else status, reason.splitlines()[0])
 
 
@@ -76,7 +76,7 @@ def test_a_refusal_is_recorded_apart_from_the_timed_peers(monkeypatch):
     monkeypatch.setattr(
         run, "build", lambda library, *_: {"problems": [row_of(x, peers=[timed, refusal]) for x in library.problems]}
     )
-    rows = run.bench(load_text(SPEC), None, None, compiled=False)["problems"]
+    rows = run.bench(load_text(SPEC), None, None, modes=())["problems"]
     for result in (rows[0], *rows[0]["runs"]):
         assert (result["status"], result["peers"], result["refusals"]) == ("passed", [timed], [refusal])
     assert list(describe_refusals(rows)) == ["cublasLtMatmul was passed over on 3 of 3 problems: no"]

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from kgen.bench.run import COMPILER_MODES
 from kgen.bench.summary import NO_PEER, describe, summary
 from kgen.build.tasks import OutOfMemory, open_device
 from kgen.check.inputs import make_inputs
@@ -68,6 +69,7 @@ CASES = [
     ("conv", "x: f32[n, c, w]; f: f32[k, c, s]; out y: f32[n, k, q] = conv(x, f); size n=2, c=3, w=9, k=4, s=3"),
     ("", f"x: bf16[a, b, c]; out y: bf16[c, a, b] = x; {ABC}"),
     ("", f"x: f16[a, b, c]; m: f16[b, c]; out y: f16[a, b, c] = softmax(x * 0.5 + m over a, c); {ABC}"),
+    ("", "x: f16[n]; out y: f16[n] = where(x > 0, x, -2); size n=50"),
     ("", "x: f16[n]; hi: f32 = 3e38; out y: f16[n] = clamp(x, 0, hi); size n=50"),
     ("rms_norm", f"{ROWS}; out y: f16[t, d] = x * rsqrt(mean(x * x over d) + 1e-6) * g + b"),
     ("layer_norm", f"{ROWS}; out y: f16[t, d] = (x - mean(x over d)) * rsqrt(var(x over d) + 1e-5) * g + b"),
@@ -129,7 +131,7 @@ def spec_of(body):
 def operands_and_answers(body):
     (problem,) = load_text(spec_of(body)).problems
     program, sizes = problem.program, problem.sizes
-    bits = make_inputs(np, program, sizes, problem.scalars, "normal")
+    bits = make_inputs(np, program, sizes, problem.scalars, "normal", problem.contents)
     reference = Reference(np, program, sizes, problem.scalars, bits)
     answers = [
         convert(torch.tensor(reference.value(node, {}).aligned(tensor.dims).exact), tensor.dtype)
@@ -146,7 +148,7 @@ def operands_and_answers(body):
 def test_a_peer_agrees_with_the_reference(calls, body):
     problem, tensors, answers = operands_and_answers(body)
     program, sample = problem.program, {name: tensor.clone() for name, tensor in tensors.items()}
-    whole, *others = peers_of(program, problem.sizes, problem.scalars, sample, compiled=False)
+    whole, *others = peers_of(program, problem.sizes, problem.scalars, sample, modes=())
     assert whole.calls == calls
     assert all(peer.role == "bare" for peer in others)
     results = whole.run(tensors)
@@ -164,7 +166,7 @@ def test_the_compiler_is_given_a_trace_of_the_same_work(index, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(without_inductor, torch.compile))
     problem, tensors, answers = operands_and_answers(CASES[index][1])
     program, sample = problem.program, {name: tensor.clone() for name, tensor in tensors.items()}
-    *_, default, peer = peers_of(program, problem.sizes, problem.scalars, sample, compiled=True)
+    *_, default, peer = peers_of(program, problem.sizes, problem.scalars, sample, modes=COMPILER_MODES)
     assert (default.name, default.calls, peer.calls) == ("torch.compile", "default", "max-autotune-no-cudagraphs")
     assert agreement.difference(program, answers, peer.run(tensors)) <= agreement.tolerance(program)
 
@@ -189,7 +191,7 @@ def later_is_faster(contenders):
 def tried(body):
     problem, tensors, _ = operands_and_answers(body)
     heats = cublaslt.Heats(2, later_is_faster)
-    return list(peers_of(problem.program, problem.sizes, problem.scalars, tensors, False, heats))
+    return list(peers_of(problem.program, problem.sizes, problem.scalars, tensors, (), heats))
 
 
 @pytest.mark.parametrize(("fused", "body"), DIRECT)
@@ -233,7 +235,7 @@ def test_a_peer_that_lacks_memory_asks_for_the_whole_card(monkeypatch, error):
     monkeypatch.setattr(measure, "_race", lambda *_: tried(CASES[0][1]))
     check = SimpleNamespace(device="gpu", program=operands_and_answers(CASES[0][1])[0].program)
     with pytest.raises(OutOfMemory, match=f"^{NO_PEER}"):
-        measure.race_peers(check, compiled=False)
+        measure.race_peers(check, modes=())
 
 
 def test_a_peer_that_errs_in_the_race_takes_the_blame():
@@ -259,7 +261,7 @@ def test_every_peer_agrees_on_the_gpu(body):
     configure(program)
     with measure.shared_stream(gpu):
         answers = [answer.cuda() for answer in answers]
-        peers = list(peers_of(program, problem.sizes, problem.scalars, operands(), False, measure.heats_on(gpu, 2)))
+        peers = list(peers_of(program, problem.sizes, problem.scalars, operands(), (), measure.heats_on(gpu, 2)))
         assert [peer for peer in peers if isinstance(peer, Refusal)] == []
         for peer in peers:
             if peer.role == "whole":
@@ -315,7 +317,7 @@ def test_a_fused_gemm_is_one_call_with_no_copy():
             made.extend([] if function.is_view else [function.__name__.split(".")[0]])
             return function(*args, **kwargs or {})
 
-    peer = next(peers_of(problem.program, problem.sizes, problem.scalars, tensors, compiled=False))
+    peer = next(peers_of(problem.program, problem.sizes, problem.scalars, tensors, modes=()))
     with Recorder():
         peer.run(tensors)
     assert made == ["promote_types", "new_empty", "_addmm_activation"]

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from kgen.bench.eager import Dims, Eager, Named
 from kgen.bench.operations import convert
 from kgen.bench.peers import stand_ins
-from kgen.model.graph import Cast, Load
+from kgen.bench.rows import joined
+from kgen.check.kept import beneath_casts
+from kgen.model.graph import Cast, Load, Node, Top
 from kgen.model.program import Program
-from kgen.tables.dtypes import TF32, DType
+from kgen.tables.dtypes import F32, TF32, DType
 
 _ROUNDINGS = 8  # eager PyTorch rounds to the data's type after every step
 _SUMS = 400  # roundoffs of f32 or f64, for long sums in another order, and for cuDNN's Winograd and FFT algorithms
@@ -35,11 +38,33 @@ def tolerance(program: Program) -> float:
     return max(roundoffs, default=0.0)
 
 
+def untied(eager: Eager, outputs: Sequence[Any]) -> list[Any]:
+    """`torch.topk` takes equals in any order, so where an output is its positions, what lies there is compared."""
+
+    def comparable(node: Node, dims: Dims, tensor: Any) -> Any:
+        if not isinstance(top := beneath_casts(node), Top) or not top.gives_positions or set(dims) != set(top.dims):
+            return tensor
+        x, before, after = joined(eager.value(top.args[0]), top.over)
+        return x.gather(len(before), Named(tensor, dims).aligned((*before, top.to, *after)).long())
+
+    program = eager.program
+    return list(map(comparable, program.results, (tensor.dims for tensor in program.outputs), outputs))
+
+
 def difference(program: Program, ours: Sequence[Any], theirs: Sequence[Any]) -> float:
     """The norm of the difference over the norm of kgen's result, for the output where that is largest."""
     rounds = tolerance(program) > 0
     pairs = zip(program.results, ours, theirs, strict=True)
-    return max(_difference(a, b, node.dtype, rounds and isinstance(node, Cast)) for node, a, b in pairs)
+    return max(
+        _difference(a, b, F32, False)
+        if _are_places(node)
+        else _difference(a, b, node.dtype, rounds and isinstance(node, Cast))
+        for node, a, b in pairs
+    )
+
+
+def _are_places(node: Node) -> bool:
+    return isinstance(top := beneath_casts(node), Top) and top.gives_positions
 
 
 def _difference(ours: Any, theirs: Any, dtype: DType, rounds: bool) -> float:

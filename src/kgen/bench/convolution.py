@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kgen.bench.eager import Dims, Eager, Named
-from kgen.bench.products import affine, factors
+from kgen.bench.products import affine, beneath_widening, factors
 from kgen.model.graph import Node, Product
 
 
@@ -28,7 +28,7 @@ class _Layout:
 
 
 def convolution(eager: Eager, node: Node, fuse: bool = False) -> Named | None:
-    """With `fuse`, bias and ReLU go into cuDNN's own kernel."""
+    """With `fuse`, bias, a skip connection and ReLU go into cuDNN's own kernel."""
     if isinstance(node, Product) and node.windows:
         return _convolve(eager, node, None)
     # A clamp from 0, such as ReLU6, is a ReLU and then an upper limit.
@@ -39,17 +39,19 @@ def convolution(eager: Eager, node: Node, fuse: bool = False) -> Named | None:
     if not found or (found.product.kind, found.alpha, found.activation) != wanted:
         return None
     channels = set(found.product.dims) & set(found.product.args[1].dims)
-    if len(found.addends) != 1 or found.addends[0][0] != 1 or not set(found.addends[0][1].dims) <= channels:
+    biases = [term for _, term in found.addends if set(term.dims) <= channels]
+    skips = [term for _, term in found.addends if set(term.dims) == set(found.product.dims)]
+    if len(biases) != 1 or len(found.addends) != 1 + len(skips[:1]) or any(x != 1 for x, _ in found.addends):
         return None
-    result = _convolve(eager, found.product, eager.value(found.addends[0][1]))
+    result = _convolve(eager, found.product, *map(eager.value, biases + skips[:1]))
     if limit is not None and limit < torch.finfo(result.tensor.dtype).max:
         result.tensor.clamp_(max=limit)
     return result
 
 
-def _convolve(eager: Eager, node: Product, bias: Named | None) -> Named:
+def _convolve(eager: Eager, node: Product, bias: Named | None, skip: Named | None = None) -> Named:
     a, b = factors(eager, node)
-    made = next((t.dims for t in eager.program.outputs if set(t.dims) == set(node.dims)), node.dims)
+    made = eager.layout(node)
     image, taps, convolved = {
         "conv": (a.dims, b.dims, made),
         "conv_bwd_data": (made, b.dims, a.dims),
@@ -63,7 +65,8 @@ def _convolve(eager: Eager, node: Product, bias: Named | None) -> Named:
     of_x = _Layout(batch, groups + ins, tuple(window.image for window in node.windows))
     of_w = _Layout(groups + outs, ins, tuple(window.tap for window in node.windows))
     of_y = _Layout(batch, groups + outs, tuple(window.convolved for window in node.windows))
-    last = image[-1] not in of_x.spatial
+    fastest = image[-1] if node.kind == "conv_bwd_data" else eager.laid_out(beneath_widening(node.args[0])).dims[-1]
+    last = fastest not in of_x.spatial
 
     def given(value: Named, layout: _Layout) -> Any:
         return _viewed(value.aligned(layout.order(last)).reshape(-1), layout.shape(eager), last)
@@ -89,7 +92,9 @@ def _convolve(eager: Eager, node: Product, bias: Named | None) -> Named:
     if bias:
         vector = bias.aligned(of_y.channels).expand(eager.shape(of_y.channels)).reshape(-1).to(a.tensor.dtype)
         x, w = padded(given(a, of_x)), given(b, of_w)
-        result, layout = torch.cudnn_convolution_relu(x, w, vector, stride, pad, dilation, count), of_y
+        fused = torch.cudnn_convolution_add_relu if skip else torch.cudnn_convolution_relu
+        added = (given(skip, of_y).to(x.dtype), 1) if skip else ()
+        result, layout = fused(x, w, *added, vector, stride, pad, dilation, count), of_y
     elif node.kind == "conv":
         result, layout = torch.convolution(padded(given(a, of_x)), given(b, of_w), None, *window, count), of_y
     elif node.kind == "conv_bwd_data":

@@ -99,6 +99,7 @@ def _as_gemm(eager: Eager, a: Named, b: Named, found: Affine, widens: bool) -> _
     rows, columns = (tuple(dim for dim in dims if dim not in other.dims) for other in (b, a))
     summed = tuple(dim for dim in a.dims if dim in node.over)
     old = [term for _, term in found.addends if isinstance(term, Load) and output and term.tensor == output.name]
+    old = old if len(eager.program.products) == 1 else []  # another product may yet read it
     wide = widens and a.tensor.itemsize == 2 and output and output.dtype.name == "f32"
     memory = a.tensor.new_empty(eager.shape(dims), dtype=torch.float32 if wide else None)
     result = eager.value(old[0]) if old and eager.value(old[0]).tensor.dtype == memory.dtype else Named(memory, dims)

@@ -9,15 +9,28 @@ import torch
 
 from kgen.bench import agreement
 from kgen.bench.cublaslt import Heats
-from kgen.bench.eager import Tensors
+from kgen.bench.eager import Eager, Tensors
 from kgen.bench.operations import torch_dtype
-from kgen.bench.peers import Peer, Refusal, compiled_peers, configure, first_line, is_out_of_memory, peers_of, prepared
+from kgen.bench.peers import (
+    Peer,
+    Refusal,
+    compiled_peers,
+    configure,
+    first_line,
+    is_attention,
+    is_out_of_memory,
+    peers_of,
+    plain_rules,
+    prepared,
+)
 from kgen.bench.summary import NO_PEER
 from kgen.build.tasks import Check, Fields, OutOfMemory, open_device
 from kgen.check.floor import work_of
+from kgen.check.inputs import make_inputs
 from kgen.check.memory import Memory
 from kgen.check.timing import Call, operand_sets, race
 from kgen.errors import Failure
+from kgen.model.problem import Contents
 from kgen.model.program import Program, Tensor
 from kgen.runtime.device import Scalars
 from kgen.runtime.gpu import Gpu
@@ -26,14 +39,14 @@ from kgen.symbolic import Values, ceil_div
 _HEAT_REPLAYS = 2
 
 
-def race_peers(check: Check, compiled: bool) -> Fields:
+def race_peers(check: Check, modes: Sequence[str]) -> Fields:
     """An error that begins with `NO_PEER` is not kgen's. A `Failure` also ends the worker and its context."""
     gpu = open_device(check.device)
     assert isinstance(gpu, Gpu)
     configure(check.program)
     with shared_stream(gpu):
         try:
-            return _race(gpu, check, compiled)
+            return _race(gpu, check, modes)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -41,16 +54,25 @@ def race_peers(check: Check, compiled: bool) -> Fields:
     raise OutOfMemory(f"{NO_PEER}the race does not fit in the memory of the {gpu.name}")
 
 
-def fill_compiler_cache(program: Program, sizes: Values, scalars: Scalars) -> None:
+def fill_compiler_cache(
+    program: Program, sizes: Values, scalars: Scalars, contents: Contents, modes: Sequence[str]
+) -> None:
     """Compiles and tunes for tensors like the race's, which then finds the result in Inductor's cache."""
 
-    def random(tensor: Tensor) -> Any:
+    def like_the_races(tensor: Tensor) -> Any:
         flat = torch.randn(tensor.span(sizes), device="cuda").to(torch_dtype(tensor.dtype))
-        return flat.as_strided([sizes[dim] for dim in tensor.dims], [stride(sizes) for stride in tensor.strides])
+        array = flat.as_strided([sizes[dim] for dim in tensor.dims], [stride(sizes) for stride in tensor.strides])
+        if tensor.name in integers:
+            array.copy_(torch.from_dlpack(bits[tensor.name]).view(array.dtype))
+        return array
+
+    # The calls that a peer makes depend on the positions that it is given.
+    integers = {tensor.name for tensor in program.inputs if not tensor.dtype.is_float}
+    bits = make_inputs(open_device("gpu").xp, program, sizes, scalars, "normal", contents) if integers else {}
 
     configure(program)
-    sample = prepared(program, {name: random(tensor) for name, tensor in program.tensors.items()})
-    list(compiled_peers(program, sizes, scalars, sample))
+    sample = prepared(program, {name: like_the_races(tensor) for name, tensor in program.tensors.items()})
+    list(compiled_peers(program, sizes, scalars, sample, modes))
     torch.cuda.empty_cache()
 
 
@@ -59,13 +81,13 @@ def heats_on(gpu: Gpu, sets: int) -> Heats | None:
     return Heats(sets, lambda calls: race(gpu, calls, _capture, _HEAT_REPLAYS)) if torch.version.cuda else None
 
 
-def _race(gpu: Gpu, check: Check, compiled: bool) -> Fields:
-    sets = operand_sets(gpu, check.program, check.choice, check.sizes, check.scalars)
+def _race(gpu: Gpu, check: Check, modes: Sequence[str]) -> Fields:
+    sets = operand_sets(gpu, check.program, check.choice, check.sizes, check.scalars, check.contents)
     ours = [gpu.prepare(check.choice, memory.arguments(check.scalars)) for memory in sets]
     if packed := [tensor.dtype for tensor in check.program.inputs if tensor.dtype.is_packed]:
         reason = f"{NO_PEER}PyTorch has no {packed[0]}"
         return {"time_us": race(gpu, [ours], _capture)[0], "peers": [], "reason": reason}
-    entries = list(_entries(gpu, check, sets, ours[0], compiled))
+    entries = list(_entries(gpu, check, sets, ours[0], modes))
     running = [(record, calls) for record, calls in entries if calls]
     refusals = [record for record, calls in entries if not calls]
     time_us, *times = race(gpu, [ours, *(calls for _, calls in running)], _capture)
@@ -83,7 +105,7 @@ def tensors_of(memory: Memory) -> Tensors:
 
 
 def _entries(
-    gpu: Gpu, check: Check, sets: Sequence[Memory], run_ours: Call, compiled: bool
+    gpu: Gpu, check: Check, sets: Sequence[Memory], run_ours: Call, modes: Sequence[str]
 ) -> Iterator[tuple[dict[str, Any], list[Call]]]:
     """Each peer's record, and its call for each set of operands. One that refused has no calls."""
     program = check.program
@@ -93,8 +115,10 @@ def _entries(
     previous = {tensor.name: first[tensor.name].clone() for tensor in program.outputs if tensor.name in program.loaded}
     run_ours()
     gpu.synchronise()  # any fault from here on is a peer's
-    expected = [first[tensor.name].clone() for tensor in program.outputs]
-    for peer in peers_of(program, check.sizes, check.scalars, first, compiled, heats_on(gpu, len(sets))):
+    untied = functools.partial(agreement.untied, Eager(program, check.sizes, check.scalars, first, plain_rules()))
+    with _blaming("PyTorch"):
+        expected = untied([first[tensor.name].clone() for tensor in program.outputs])
+    for peer in peers_of(program, check.sizes, check.scalars, first, modes, heats_on(gpu, len(sets))):
         with _blaming(peer.way if isinstance(peer, Refusal) else peer.name):
             torch.cuda.synchronize()
         if isinstance(peer, Refusal):
@@ -105,11 +129,12 @@ def _entries(
             for name, content in previous.items():
                 first[name].copy_(content)
             with _blaming(peer.name):
-                difference = agreement.difference(program, expected, peer.run(first))
+                difference = agreement.difference(program, expected, untied(peer.run(first)))
             record |= {"difference": difference, "agrees": difference <= agreement.tolerance(program)}
         yield record, [_holding(peer, tensors) for tensors in operands]
-    if not program.products:
-        floats = ceil_div(work_of(program, check.sizes, gpu.target).bytes, 8)
+    work = work_of(program, check.sizes, gpu.target)
+    if not program.products or (is_attention(program) and work.floor_us <= work.bytes / gpu.target.bytes_per_us):
+        floats = ceil_div(work.bytes, 8)
         sources = [torch.randn(floats, device="cuda") for _ in sets]
         copies: list[Call] = [functools.partial(torch.neg, x, out=torch.empty_like(x)) for x in sources]
         yield {"name": "copy", "role": "copy", "calls": "neg"}, copies

@@ -86,8 +86,8 @@ def _is_variance(eager: Eager, node: Node, data: Node, centred: Node, over: Dims
 
 def _over(eager: Eager, node: Node | None, reduction: str, data: Node) -> Dims:
     """The dimensions that the node reduces, if it is this reduction of `data`."""
-    if isinstance(node, Reduce) and node.reduction.name == reduction and eager.simplified(node.args[0]) is data:
-        return tuple(sorted(node.over))
+    if isinstance(node, Reduce) and node.reduction.name == reduction and len(node.args) == 1:
+        return tuple(sorted(node.over)) if eager.simplified(node.args[0]) is data else ()
     return ()
 
 

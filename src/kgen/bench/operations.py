@@ -49,6 +49,10 @@ def _numbers(*args: Any) -> bool:
     return not any(map(torch.is_tensor, args))
 
 
+def _truth(x: Any) -> Any:
+    return x.bool() if torch.is_tensor(x) else bool(x)
+
+
 def _hardsigmoid(x: Any, a: Any, b: Any) -> Any:
     return functional.hardsigmoid(x) if _is_usual_slope(a, b) else (a * x + b).clamp(0, 1)
 
@@ -69,8 +73,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
     ">=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
-    "and": lambda x, y: torch.as_tensor(x).bool() & torch.as_tensor(y).bool(),
-    "or": lambda x, y: torch.as_tensor(x).bool() | torch.as_tensor(y).bool(),
+    "and": lambda x, y: _truth(x) & _truth(y),
+    "or": lambda x, y: _truth(x) | _truth(y),
     "not": torch.logical_not,
     "//": operator.floordiv,
     "%": operator.mod,
@@ -121,6 +125,8 @@ def reduce(node: Reduce, x: Any, axes: list[int], wide: bool) -> Any:
         return getattr(torch, name)(x, axes, dtype=dtype)
     if name == "norm2" or (name == "amax" and x.is_floating_point()):
         return torch.linalg.vector_norm(x, 2 if name == "norm2" else math.inf, axes, dtype=dtype)
+    if name == "logsumexp":
+        return torch.logsumexp(x.to(dtype or x.dtype), axes)
     if name == "var":
         return torch.var(x.to(dtype or x.dtype), axes, correction=0)
     if node.reduction.keeps_dims:

@@ -1,12 +1,14 @@
 """The ways in which a skilled PyTorch user could compute a problem. docs/bench.md lists them."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
+from kgen.bench import attention, flex, picks, pools, rows
 from kgen.bench.convolution import convolution
 from kgen.bench.cublaslt import Heats
 from kgen.bench.eager import Eager, Rule, Tensors
@@ -14,15 +16,24 @@ from kgen.bench.matmul import DIRECT_CALL, direct_matmul, matmul, pure_matmul
 from kgen.bench.norms import norm
 from kgen.bench.operations import torch_dtype
 from kgen.bench.products import beneath_widening
-from kgen.model.graph import Cast, Load, Node
+from kgen.bench.scatters import scatter
+from kgen.model.graph import Apply, Cast, Load, Node, Pick, Reduce, Scatter, Segment, walk
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
-from kgen.tables.dtypes import BF16, F16, DType
+from kgen.tables.dtypes import BF16, F16, S64, DType
 
 # "whole" is all of the kernel's work; "bare" is its product alone; "copy" moves as many bytes and computes nothing.
 Role = Literal["whole", "bare", "copy", "compiled"]
-_COMPILER_MODES = ("default", "max-autotune-no-cudagraphs")  # the race makes the graphs
+_INDEXING: list[Rule] = [picks.pick, picks.narrow_factor, scatter, pools.pool, pools.windows, rows.along_rows]
+# Other ways to write the same, each by the call that it makes and the kind of node that it may replace.
+_ALTERNATIVES: list[tuple[str, type, Rule]] = [
+    ("index", Pick, picks.indexed),
+    ("interpolate", Pick, picks.interpolated),
+    ("rotate_half", Pick, picks.rotated_half),
+    ("cross_entropy", Pick, rows.cross_entropy),
+    *((way, Scatter, functools.partial(scatter, way=way)) for way in ("index_put_", "embedding_dense_backward")),
+]
 
 
 @dataclass(frozen=True)
@@ -71,52 +82,128 @@ def stand_ins(program: Program) -> dict[str, DType]:
 
 
 def prepared(program: Program, tensors: Tensors) -> Tensors:
-    return {**tensors, **{name: tensors[name].to(torch_dtype(dtype)) for name, dtype in stand_ins(program).items()}}
+    """Tensors of positions are int64, as PyTorch's users keep them. Converting them is not timed either."""
+    positions = [
+        *(arg for node in program.nodes if isinstance(node, Pick) for arg in node.args[1:]),
+        *(node.args[isinstance(node, Scatter)] for node in program.nodes if isinstance(node, Scatter | Segment)),
+    ]
+    reached = walk(positions, stop=lambda node: not isinstance(node, Apply | Cast))
+    loads = {node.tensor for node in reached if isinstance(node, Load) and not node.dtype.is_float}
+    dtypes = {tensor.name: S64 for tensor in program.inputs if tensor.name in loads} | stand_ins(program)
+    return {**tensors, **{name: tensors[name].to(torch_dtype(dtype)) for name, dtype in dtypes.items()}}
 
 
 def is_bare(program: Program) -> bool:
     """Whether the kernel is a product and nothing more."""
-    (result, *others), product = program.results, program.products[:1]
-    return not others and (result.args if isinstance(result, Cast) else (result,)) == product
+    (result, *others), products = program.results, program.products
+    return not others and (result.args if isinstance(result, Cast) else (result,)) == products
+
+
+def plain_rules() -> list[Rule]:
+    return [norm, matmul, convolution, *_INDEXING]
+
+
+def attentions(program: Program) -> list[attention.Attention]:
+    return list(filter(None, map(attention.attention_at, program.products)))
 
 
 def peers_of(
-    program: Program, sizes: Values, scalars: Scalars, sample: Tensors, compiled: bool, heats: Heats | None = None
+    program: Program, sizes: Values, scalars: Scalars, sample: Tensors, modes: Sequence[str], heats: Heats | None = None
 ) -> Iterator[Peer | Refusal]:
-    """`sample` is one set of operands, on which each peer is run once. With `heats`, cuBLASLt is called directly."""
+    """`sample` is one set of operands, on which each peer is run once. With `heats`, cuBLASLt is called directly.
+
+    `modes` are those of `torch.compile`.
+    """
     peer = functools.partial(_peer, program, sizes, scalars, sample)
     on_gpu = all(tensor.is_cuda for tensor in sample.values())
-    plain: list[Rule] = [norm, matmul, convolution]
-    roles: list[Role] = ["whole", "bare"] if program.products and not is_bare(program) else ["whole"]
+    found, plain = attentions(program), plain_rules()
+    if found:
+        yield from _attention_peers(Eager(program, sizes, scalars, sample, plain, {}), peer, modes, heats)
+    if all(one.is_small(sizes) for one in found):
+        yield from _eager_peers(program, peer, on_gpu, heats)
+    if modes:
+        yield from compiled_peers(program, sizes, scalars, sample, modes)
+
+
+Maker = Callable[..., Peer]  # of a role, some rules, and perhaps the BLAS library to prefer
+
+
+def _eager_peers(program: Program, peer: Maker, on_gpu: bool, heats: Heats | None) -> Iterator[Peer | Refusal]:
+    plain, has_matmul = plain_rules(), any(not node.windows for node in program.products)
+    direct: list[Rule] = [functools.partial(direct_matmul, heats)] if heats and has_matmul else []
+    roles: list[Role] = ["whole", "bare"] if len(program.products) == 1 and not is_bare(program) else ["whole"]
     for role in roles:
         yield (first := _tried("PyTorch", role, peer, plain, "cublas" if on_gpu else None))
-        if not program.products or program.windows or (isinstance(first, Peer) and first.name == "torch.einsum"):
+        if not has_matmul or (isinstance(first, Peer) and first.name == "torch.einsum"):
             continue
         if on_gpu:
             yield _tried("PyTorch, preferring cuBLASLt", role, peer, plain, "cublaslt")
-        if heats:
-            yield from _making(DIRECT_CALL, role, peer, [functools.partial(direct_matmul, heats), *plain])
-    if program.windows and on_gpu:
+        if direct:
+            yield from _making(DIRECT_CALL, role, peer, [*direct, *plain])
+    if on_gpu and any(node.windows for node in program.products):
         fusing = functools.partial(convolution, fuse=True)
-        yield from _making("cudnn_convolution_relu", "whole", peer, [fusing, *plain])
-    if compiled:
-        yield from compiled_peers(program, sizes, scalars, sample)
+        yield from _making("cudnn_convolution_relu", "whole", peer, [fusing, *direct, *plain])
+    for call, kind, rule in _ALTERNATIVES:
+        if any(isinstance(node, kind) for node in program.nodes):
+            yield from _making(call, "whole", peer, [rule, *plain])
 
 
-def compiled_peers(program: Program, sizes: Values, scalars: Scalars, sample: Tensors) -> Iterator[Peer | Refusal]:
+def _attention_peers(eager: Eager, peer: Maker, modes: Sequence[str], heats: Heats | None) -> Iterator[Peer | Refusal]:
+    """FlexAttention takes seconds to compile, so unless that is asked for, it races only where it may well win."""
+    program, found = eager.program, attentions(eager.program)
+    direct: list[Rule] = [functools.partial(direct_matmul, heats)] if heats else []
+    rules = [_without_scores, *direct, *plain_rules()]
+    has_totals = any(isinstance(x, Reduce) and x.reduction.name == "logsumexp" for x in program.nodes)
+    needs_flex = not all(attention.takes_sdpa(eager, one) for one in found)
+    for backend in () if needs_flex else attention.backends_for(eager, found):
+        for decoding in {False, all(attention.as_decoding(one, eager.sizes) for one in found)}:
+            rule = functools.partial(attention.sdpa, backend=backend, decoding=decoding)
+            yield _tried(backend + " of one token" * decoding, "whole", peer, [rule, *rules])
+    may_win = has_totals or not all(attention.is_plain(eager, one) for one in found)
+    if not modes and (may_win if is_attention(program) else needs_flex):
+        torch.compiler.reset()  # or it would soon refuse to compile the same function again
+        yield _flex_peer(peer, "default")
+
+
+def _flex_peer(peer: Maker, mode: str) -> Peer | Refusal:
+    rules = [functools.partial(flex.flex, mode=mode), _without_scores, *plain_rules()]
+    return _tried(f"FlexAttention, {mode}", "whole", peer, rules)
+
+
+def _without_scores(eager: Eager, node: Node) -> None:
+    if any(node is one.scores and not one.is_small(eager.sizes) for one in attentions(eager.program)):
+        raise NotImplementedError("it would have to hold all the scores in memory")
+
+
+def compiled_peers(
+    program: Program, sizes: Values, scalars: Scalars, sample: Tensors, modes: Sequence[str]
+) -> Iterator[Peer | Refusal]:
     """The compiler is given the eager peer's trace, since it could not follow the interpreter that makes the calls."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    peer = functools.partial(_peer, program, sizes, scalars, sample)
+    facts = Eager(program, sizes, scalars, sample, plain_rules(), {})
+    fused = functools.partial(attention.sdpa, backend=None)
+    rules: list[Rule] = [fused, _without_scores, rows.cross_entropy, norm, pure_matmul, convolution, *_INDEXING]
+
     def compiled(role: Role, mode: str) -> Peer:
-        eager = _peer(program, sizes, scalars, sample, role, [norm, pure_matmul, convolution])
+        eager = peer(role, rules)
         trace = make_fx(lambda *tensors: eager.run(dict(zip(sample, tensors, strict=True))))(*sample.values())
         function = torch.compile(trace, fullgraph=True, dynamic=False, mode=mode)
         function(*sample.values())
         return Peer("torch.compile", role, mode, lambda tensors: function(*tensors.values()))
 
     torch.compiler.reset()  # not between the modes, where it would discard the first
-    for mode in _COMPILER_MODES:
-        yield _tried(f"torch.compile, {mode}", "compiled", compiled, mode)
+    for mode in modes:
+        if is_attention(program) or not all(attention.takes_sdpa(facts, one) for one in attentions(program)):
+            yield _flex_peer(peer, mode)
+        else:
+            yield _tried(f"torch.compile, {mode}", "compiled", compiled, mode)
+
+
+def is_attention(program: Program) -> bool:
+    """Whether that is all its products do. Then FlexAttention is what `torch.compile` has for it."""
+    return 0 < len(program.products) == 2 * len(attentions(program))
 
 
 def _tried(way: str, role: Role, make: Callable[..., Peer], *arguments: Any) -> Peer | Refusal:
@@ -131,7 +218,7 @@ def _tried(way: str, role: Role, make: Callable[..., Peer], *arguments: Any) -> 
 def _making(call: str, role: Role, make: Callable[..., Peer], rules: Sequence[Rule]) -> Iterator[Peer | Refusal]:
     """The peer with these rules, unless they found no use for this call."""
     peer = _tried(call, role, make, rules)
-    if isinstance(peer, Refusal) or call in peer.calls:
+    if isinstance(peer, Refusal) or call in re.split(", | with ", peer.calls):
         yield peer
 
 
@@ -145,33 +232,35 @@ def _peer(
     blas: str | None = None,
 ) -> Peer:
     outputs = [(node, tensor.dims) for node, tensor in zip(program.results, program.outputs, strict=True)]
-    bare = [(node, _layout(program, node)) for node in program.products]
     # A lone number is better had on the host, where it can become a GEMM's alpha.
     scalars = {**scalars, **{tensor.name: sample[tensor.name].item() for tensor in program.inputs if not tensor.axes}}
     notes = [f"{dtype} stands in for {program.tensors[name].dtype}" for name, dtype in stand_ins(program).items()]
     # Converting a stand-in's product to the output's type would be work that the real thing does not have.
     as_made = role == "bare" or (bool(notes) and is_bare(program))
     notes += ["preferring cuBLASLt"] * (blas == "cublaslt")
+    memory: dict[Hashable, Any] = {}
 
     def evaluate(tensors: Tensors) -> tuple[Eager, list[Any]]:
         if blas:
             torch.backends.cuda.preferred_blas_library(blas)
-        eager = Eager(program, sizes, scalars, tensors, rules)
+        eager = Eager(program, sizes, scalars, tensors, rules, memory, fuses=role == "compiled")
         if as_made:
-            return eager, [eager.value(node).aligned(dims) for node, dims in bare]
+            return eager, [eager.value(node).aligned(eager.layout(node)) for node in program.products]
         return eager, [eager.output(node, dims) for node, dims in outputs]
 
     calls = evaluate(sample)[0].calls
     return Peer(_name(program, calls), role, ", ".join(dict.fromkeys(calls + notes)), lambda x: evaluate(x)[1])
 
 
-def _layout(program: Program, node: Node) -> tuple[str, ...]:
-    return next((tensor.dims for tensor in program.outputs if set(tensor.dims) == set(node.dims)), node.dims)
-
-
 def _name(program: Program, calls: Sequence[str]) -> str:
-    if program.windows:
+    if is_attention(program) and flex.CALL in calls:
+        return "FlexAttention"
+    if is_attention(program) and (backend := next((x for x in attention.BACKENDS if x in ", ".join(calls)), None)):
+        return backend
+    if len(program.products) != 1:
+        return "PyTorch"
+    if program.products[0].windows:
         return "cuDNN"
     if "einsum" in calls:
         return "torch.einsum"
-    return "cuBLASLt" if program.products and len(program.outputs) == 1 else "PyTorch"
+    return "cuBLASLt" if len(program.outputs) == 1 else "PyTorch"

@@ -22,7 +22,7 @@ class Affine:
 
 def affine(eager: Eager, node: Node) -> Affine | None:
     activation = next((name for name in ("relu", "gelu_tanh") if eager.operands(node, name)), None)
-    terms = _terms(eager, eager.operands(node, activation)[0] if activation else node, 1.0)
+    terms = terms_of(eager, eager.operands(node, activation)[0] if activation else node)
     products = [(factor, term) for factor, term in terms if isinstance(term, Product)]
     if len(products) != 1 or products[0][1] in eager.known:
         return None
@@ -36,17 +36,18 @@ def affine(eager: Eager, node: Node) -> Affine | None:
     return Affine(product, alpha, addends, activation)
 
 
-def _terms(eager: Eager, node: Node, factor: float) -> list[tuple[float, Node]]:
+def terms_of(eager: Eager, node: Node, factor: float = 1.0) -> list[tuple[float, Node]]:
+    """The terms of a sum, each with the number that it is multiplied by."""
     node = eager.simplified(node)
     if sides := eager.operands(node, "+"):
-        return [term for side in sides for term in _terms(eager, side, factor)]
+        return [term for side in sides for term in terms_of(eager, side, factor)]
     if (sides := eager.operands(node, "/")) and (divisor := eager.number(sides[1])):
-        return _terms(eager, sides[0], factor / divisor)
+        return terms_of(eager, sides[0], factor / divisor)
     parts = eager.flattened(node, "*")
     tensors = [part for part in parts if eager.number(part) is None]
     if len(tensors) == 1 < len(parts):
         numbers = (number for part in parts if (number := eager.number(part)) is not None)
-        return _terms(eager, tensors[0], factor * math.prod(numbers))
+        return terms_of(eager, tensors[0], factor * math.prod(numbers))
     return [(factor, node)]
 
 

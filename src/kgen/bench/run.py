@@ -14,23 +14,27 @@ from kgen.build.settings import Settings
 from kgen.build.tasks import Check, Fields, Tracker, program_of
 from kgen.build.workers import run_tasks
 from kgen.model import syntax
-from kgen.model.problem import Problem
+from kgen.model.problem import Contents, Problem
 from kgen.runtime.device import Scalars
 from kgen.sources import Library
 from kgen.symbolic import Values
 
 Row = dict[str, Any]
+COMPILER_MODES = ("default", "max-autotune-no-cudagraphs")  # the race makes the graphs
 _COMPILE_LIMIT_S = 600.0
 
 
-def bench(library: Library, settings: Settings, track: Tracker, compiled: bool) -> dict[str, Any]:
-    """The content of the results file. A problem that equals an earlier one has its results, and names it."""
+def bench(library: Library, settings: Settings, track: Tracker, modes: Sequence[str]) -> dict[str, Any]:
+    """The content of the results file. A problem that equals an earlier one has its results, and names it.
+
+    `modes` are those in which `torch.compile` is raced.
+    """
     firsts: dict[Hashable, Problem] = {}
     first_of = {problem: firsts.setdefault(_work(problem), problem) for problem in library.problems}
     distinct = replace(library, problems=tuple(firsts.values()))
-    if compiled:
-        _compile_peers(distinct.problems, settings, track)
-    results = build(distinct, settings, track, functools.partial(_measure, compiled))
+    if modes:
+        _compile_peers(distinct.problems, settings, track, modes)
+    results = build(distinct, settings, track, functools.partial(_measure, modes))
     raced = {row["name"]: row for row in results["problems"]}
     raced |= _timed_alone(distinct, raced, settings, track)
     rows = {name: _judged(_with_refusals(row)) | {"same_as": None} for name, row in raced.items()}
@@ -48,32 +52,34 @@ def _work(problem: Problem) -> Hashable:
     program = problem.program
     reads_outputs = any(tensor.name in program.loaded for tensor in program.outputs)
     scalars = (x if isinstance(x, int) else reads_outputs and x == 0 for x in problem.scalars.values())
-    return program, frozenset(problem.sizes.items()), *scalars
+    return program, frozenset(problem.sizes.items()), frozenset(problem.contents.items()), *scalars
 
 
-def _compile_peers(problems: Sequence[Problem], settings: Settings, track: Tracker) -> None:
+def _compile_peers(problems: Sequence[Problem], settings: Settings, track: Tracker, modes: Sequence[str]) -> None:
     """Side by side, ahead of the races, which take turns. What goes wrong here will show again in its race.
 
     Inductor judges a candidate by its least time over many runs, so sharing the card hardly sways its tuning.
     """
-    jobs = [(replace(x.program.kernel, sizes=(), schedules=()), x.sizes, x.scalars) for x in problems]
-    done = run_tasks(_compile, jobs, gpu_jobs(settings), max(_COMPILE_LIMIT_S, settings.limit_s))
+    jobs = [(replace(x.program.kernel, sizes=(), schedules=()), x.sizes, x.scalars, x.contents) for x in problems]
+    done = run_tasks(
+        functools.partial(_compile, modes), jobs, gpu_jobs(settings), max(_COMPILE_LIMIT_S, settings.limit_s)
+    )
     list(track("compiling with torch.compile", done, len(jobs)))
 
 
-def _compile(job: tuple[syntax.Kernel, Values, Scalars]) -> None:
+def _compile(modes: Sequence[str], job: tuple[syntax.Kernel, Values, Scalars, Contents]) -> None:
     set_environment()
     from kgen.bench.measure import fill_compiler_cache
 
-    kernel, sizes, scalars = job
-    fill_compiler_cache(program_of(kernel), sizes, scalars)
+    kernel, sizes, scalars, contents = job
+    fill_compiler_cache(program_of(kernel), sizes, scalars, contents, modes)
 
 
-def _measure(compiled: bool, check: Check) -> Fields:
+def _measure(modes: Sequence[str], check: Check) -> Fields:
     set_environment()
     from kgen.bench.measure import race_peers  # only the worker pays for importing PyTorch
 
-    return race_peers(check, compiled)
+    return race_peers(check, modes)
 
 
 def _timed_alone(library: Library, rows: dict[str, Row], settings: Settings, track: Tracker) -> dict[str, Row]:

@@ -12,6 +12,9 @@ def command(
     compiled: Annotated[
         bool, Option("--compile", help="Race torch.compile too, also with max-autotune. It takes seconds a problem.")
     ] = False,
+    no_autotune: Annotated[
+        bool, Option("--no-autotune", help="With --compile, race only its default mode, which compiles much sooner.")
+    ] = False,
     target: options.TargetName = None,
     jobs: options.Jobs = None,
     out: options.Out = options.DEFAULT_OUT,
@@ -29,11 +32,14 @@ def command(
     from kgen.cli.loading import load
     from kgen.errors import Error
 
+    if no_autotune and not compiled:
+        raise Error("--no-autotune is about torch.compile, which is not raced", hint="add --compile")
     library = load(paths, only, grad)
     resolved = settings.resolve(target, options.DeviceChoice.GPU, out, jobs, timeout, not no_tuning)
     if not importlib.util.find_spec("torch"):
         raise Error("the peers are reached through PyTorch, which is not installed", hint="pip install torch")
-    results = run.bench(library, replace(resolved, edges=not no_edges), display.track, compiled)
+    modes = run.COMPILER_MODES[: 1 if no_autotune else None] if compiled else ()
+    results = run.bench(library, replace(resolved, edges=not no_edges), display.track, modes)
     figures = summary.summary(results["problems"])
     try:
         display.conclude(results | {"summary": figures}, json_file)
