@@ -1,6 +1,6 @@
-"""Prints the tables of docs/performance.md from what `run.sh` wrote, and draws its plot with Matplotlib.
+"""Prints the tables of docs/performance.md from what `run.sh` and `models.sh` wrote, and draws its plot.
 
-python benchmarks/figures.py DIR [PLOT.svg]
+python benchmarks/figures.py DIR [PLOT.svg]    (the plot needs Matplotlib)
 """
 
 import json
@@ -8,6 +8,7 @@ import math
 import re
 import statistics
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ class Group:
     title: str
     file: str
     kernels: str  # a regular expression for the start of their names
-    role: str = "whole"  # or the calls of one peer, or "floor"
+    role: str = "whole"  # or the calls of one peer, "floor", or "best" for the faster of eager and compiled
     floors_us: tuple[float, float] = (0, math.inf)
 
     def pick(self, files: dict[str, list[Row]]) -> list[Row]:
@@ -66,11 +67,30 @@ GROUPS = (
     Group("fused softmax and norms | PyTorch", "rows", "fused_"),
     Group("the same | `torch.compile`", "compiled", "fused_", "compiled"),
 )
+BEST = "PyTorch, eager or compiled"
+SDPA = "the faster of cuDNN and Flash"
+MODEL_GROUPS = (
+    Group("gated projections | `torch.compile`", "models*", "swiglu", "compiled"),
+    Group(f"a gated MLP | {BEST}", "models*", "mlp", "best"),
+    Group(f"a BERT-large layer, as one kernel | {BEST}", "models*", "whole_bert", "best"),
+    Group(f"a ResNet bottleneck, as one kernel | {BEST}", "models*", "whole_bottleneck", "best"),
+    Group("a softmax of a product | cuBLASLt, then PyTorch", "models*", "product_softmax"),
+    Group(f"operators with indices | {BEST}", "models*", "embed|append|concat|rotate|pool|top|running", "best"),
+    Group("the large gathers, scatters and concats | a copy", "models*", "embed|append|concat", "copy", (10, math.inf)),
+    Group(f"a projection with cross-entropy, 128,256 words | {BEST}", "models*", "loss", "best", (3000, math.inf)),
+    Group("50,304 words | the same", "models*", "loss", "best", (0, 3000)),
+    Group(f"attention | {SDPA}", "models*", "(sweep|model)_"),
+    Group("those of real models | the same", "models*", "model_"),
+    Group("masks and score functions | FlexAttention", "models*", "variant_", "flex_attention"),
+    Group(f"decoding | {SDPA}", "models*", "contiguous"),
+    Group("latent decoding | a copy", "models*", "latent", "copy"),
+)
 
 
 def rows_of(folder: Path, name: str) -> list[Row]:
-    path = folder / f"{name}.json"
-    return json.loads(path.read_text())["problems"] if path.is_file() else []
+    """Of the files that match. Where several have one problem, the newest counts."""
+    paths = sorted(folder.glob(f"{name}.json"), key=lambda path: path.stat().st_mtime)
+    return list({row["name"]: row for path in paths for row in json.loads(path.read_text())["problems"]}.values())
 
 
 def was_raced(row: Row) -> bool:
@@ -80,7 +100,8 @@ def was_raced(row: Row) -> bool:
 def peer_us(row: Row, role: str) -> float | None:
     if role == "floor":
         return row["floor_us"]
-    times = [peer["time_us"] for peer in row["peers"] if role == peer["role"] or role in peer["calls"]]
+    roles = ("whole", "compiled") if role == "best" else (role,)
+    times = [peer["time_us"] for peer in row["peers"] if peer["role"] in roles or role in peer["calls"].split(", ")]
     return min(times, default=row["peer_us"] if role == "bare" else None)  # with no post-op, the whole is bare
 
 
@@ -91,6 +112,22 @@ def table_row(group: Group, rows: list[Row]) -> str | None:
     total = sum(time * row["repeat"] for row, time in pairs) / sum(row["time_us"] * row["repeat"] for row, _ in pairs)
     figures = f"**{statistics.geometric_mean(ratios):.2f}** | {statistics.median(ratios):.2f} | {min(ratios):.2f}"
     return f"| {group.title} | {len(ratios)} | {figures} | {total:.2f} |"
+
+
+def own_comparisons(rows: list[Row], parts: list[Row]) -> Iterator[str]:
+    """kgen against itself: a layer and its parts, and a cache in pages and in one piece."""
+    rows, parts = ([row for row in some if row["time_us"]] for some in (rows, parts))
+    for whole in (row for row in rows if row["kernel"].startswith("whole_")):
+        own = [row for row in parts if row["kernel"].startswith(whole["kernel"].removeprefix("whole_"))]
+        if apart := sum(row["time_us"] * row["repeat"] for row in own):
+            yield _compared(whole, "as separate kernels", apart)
+    contiguous, paged = ([row for row in rows if row["kernel"] == kernel] for kernel in ("contiguous", "paged"))
+    if [row["flops"] for row in contiguous] == [row["flops"] for row in paged]:
+        yield from (_compared(x, "contiguous", other["time_us"]) for x, other in zip(paged, contiguous, strict=True))
+
+
+def _compared(row: Row, other: str, other_us: float) -> str:
+    return f"| `{row['name']}` | {other} | {row['time_us']:.1f} | {other_us:.1f} | {other_us / row['time_us']:.2f} |"
 
 
 def draw(files: dict[str, list[Row]], path: Path) -> None:
@@ -111,15 +148,18 @@ def draw(files: dict[str, list[Row]], path: Path) -> None:
 
 
 def main(folder: Path, plot: Path | None = None) -> None:
-    everything = {group.file: rows_of(folder, group.file) for group in GROUPS}
+    everything = {group.file: rows_of(folder, group.file) for group in GROUPS + MODEL_GROUPS}
     files = {name: list(filter(was_raced, rows)) for name, rows in everything.items()}
     print("| problems | peer | count | geometric mean | median | worst | total |\n|---|---|--:|--:|--:|--:|--:|")
-    print(*filter(None, (table_row(group, group.pick(files)) for group in GROUPS)), sep="\n")
+    print(*filter(None, (table_row(group, group.pick(files)) for group in GROUPS + MODEL_GROUPS)), sep="\n")
+    if lines := list(own_comparisons(everything["models*"], rows_of(folder, "parts"))):
+        print("\n| problem | against kgen | µs | the other, µs | ratio |\n|---|---|--:|--:|--:|", *lines, sep="\n")
     print("\n| race | problem | kgen, µs | peer, µs | ratio |\n|---|---|--:|--:|--:|")
     for name, rows in files.items():
-        for row in sorted(rows, key=lambda row: row["peer_us"] / row["time_us"]):
-            if (ratio := row["peer_us"] / row["time_us"]) < LOSS and not row["same_as"]:
-                print(f"| {name} | `{row['name']}` | {row['time_us']:.1f} | {row['peer_us']:.1f} | {ratio:.2f} |")
+        pairs = [(peer_us(row, "best") or row["peer_us"], row) for row in rows if not row["same_as"]]
+        for time, row in sorted(pairs, key=lambda pair: pair[0] / pair[1]["time_us"]):
+            if (ratio := time / row["time_us"]) < LOSS:
+                print(f"| {name.strip('*')} | `{row['name']}` | {row['time_us']:.1f} | {time:.1f} | {ratio:.2f} |")
     if plot:
         draw(files, plot)
     if missing := [
