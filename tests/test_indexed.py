@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 import support
-from support import choices, compute
+from support import check, choices, compute
 
+from kgen.export.variants import variants_of
+from kgen.plan import plan_values
+from kgen.sources import load_text
+from kgen.tables.targets import DEFAULT_TARGET
 from kgen.toolchain.binary import compile_instance
 
 WILD = [-1, 2**31 - 1, -(2**31), 1 << 20]
@@ -103,7 +107,8 @@ def test_a_histogram_of_each_column(device, random, schedule):
     [
         ("f32", 256, 8, "engine=select", "sm_90a"),
         ("bf16", 515, 20, "engine=select, threads=64, width=2, unroll=2", "gfx942"),
-        ("f64", 70, 70, "engine=sort, run=16, ways=4", "sm_90a"),
+        ("f64", 70, 70, "engine=sort, run=32, ways=2", "sm_90a"),
+        ("f16", 600, 37, "engine=sort, run=32, ways=16, offsets=wide", "sm_90a"),
         ("f64", 130, 5, "engine=select, threads=32, width=1, unroll=2", "sm_90a"),
         ("s32", 9, 9, "engine=select", "sm_90a"),
     ],
@@ -121,6 +126,12 @@ def test_top_k_falls_and_takes_the_first_of_equals(device, random, dtype, e, r, 
     np.testing.assert_array_equal(found["y"], np.take_along_axis(x, order, 1))
     assert dtype == "s32" or (np.signbit(found["y"][1]) == np.signbit(x[1, :r])).all()
     assert e != 256 or launched == ["select"]
+
+
+def test_top_k_when_a_few_threads_hold_all_the_best(device, random):
+    x = random.permutation(256) - 1000 * (np.arange(256) % 32)
+    body = "x: f32[e]; out y: s32[r] = argtopk(x over e to r); size e=256, r=12; schedule threads=32, width=1, unroll=8"
+    assert (run(device, body, x=x)[0]["y"] == np.argsort(-x)[:12]).all()
 
 
 def test_top_k_counts_through_dimensions_as_written(device, random):
@@ -149,3 +160,27 @@ def test_a_running_sum_through_slow_dimensions_is_not_spoiled_by_what_comes_late
     body = "x: f16[a, b, c]; out y: f32[a, b, c] = cumsum(x over b, a); size a=4, b=5, c=6"
     expected = np.cumsum(x.swapaxes(0, 1).reshape(20, 6), 0).reshape(5, 4, 6).swapaxes(0, 1)
     assert (run(device, body, x=x)[0]["y"] == expected).all()
+
+
+KERNELS = {
+    "scatter": "i: s32[t]; out y: f16[s, d] = scatter(old(y), x, i over t to s)",
+    "scatter_sum": "i: s32[t]; out y: f16[s, d] = scatter_sum(x, i over t to s)",
+    "topk": "out y: f16[s, d] = topk(x over t to s)",
+    "cumsum": "out y: f32[t, d] = cumsum(x over t) + size(s); out z: s32[s] = 0",
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_edges_and_empty_tensors_pass_the_validator(device, name):
+    kernel = f"kernel k {{{{ x: f16[t, d]; {KERNELS[name]}; {{}} }}}}"
+    check(device, kernel.format("size t=40, d=2, s=5"))
+    check(device, kernel.format(f"size t=0, d=2, s={0 if name == 'topk' else 5}; size t=3, d=2, s=0"), edges=False)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_an_export_serves_any_sizes(name):
+    (problem,) = load_text(f"kernel k {{ x: f16[t, d]; {KERNELS[name]}; size t=40, d=8, s=5 }}").problems
+    variants = variants_of(problem.program, [problem.sizes], DEFAULT_TARGET, tuned=False)
+    for t, d, s in ((1, 1, 1), (3001, 7, 3001), (20_000_003, 3, 100_001), (5, 100_001, 2)):
+        values = plan_values({"t": t, "d": d, "s": s}, 132, dict.fromkeys(problem.program.tensors, 4))
+        assert any(variant.choice.plan.accepts(values) for variant in variants), (t, d, s)

@@ -18,10 +18,28 @@ template <class Key, class T> INLINE Key falling_key(T x) {
   }
 }
 
-// A bitonic sort of the entries at the start of shared memory, whose count is a power of two. It is a barrier too.
+// A bitonic sort of one entry from each thread of the block. It returns the one whose rank is the thread's index, and
+// uses an entry for each thread at the start of shared memory.
+template <int THREADS, class Key> INLINE Vec<Key, 2> sort_threads(Vec<Key, 2> entry) {
+  const int thread = thread_index();
+  UNROLL for (int size = 2; size <= THREADS; size *= 2)
+    UNROLL for (int gap = size / 2; gap > 0; gap /= 2) {
+      Vec<Key, 2> other;
+      if (gap < {{ target.lanes }}) other = entry_of(shuffle_xor(entry[1], gap), shuffle_xor(s32(entry[0]), gap));
+      else {
+        store_shared(thread * sizeof(entry), entry);
+        sync_block();
+        other = load_shared<Key, 2>((thread ^ gap) * sizeof(entry));
+        sync_block();
+      }
+      entry = sorts_before(other, entry) == (!(thread & gap) == !(thread & size)) ? other : entry;
+    }
+  return entry;
+}
+
+// The same, more slowly, of any power of two of entries at the start of shared memory. It ends with a barrier.
 template <int THREADS, class Key> INLINE void sort_shared(int count) {
   constexpr int BYTES = 2 * sizeof(Key);
-  sync_block();
   for (int size = 2; size <= count; size *= 2)
     for (int gap = size / 2; gap > 0; gap /= 2) {
       NO_UNROLL for (int pair = thread_index(); pair < count / 2; pair += THREADS) {
@@ -29,9 +47,6 @@ template <int THREADS, class Key> INLINE void sort_shared(int count) {
         const auto a = load_shared<Key, 2>(low * BYTES), b = load_shared<Key, 2>((low + gap) * BYTES);
         if (sorts_before(b, a) == !(low & size)) store_shared(low * BYTES, b), store_shared((low + gap) * BYTES, a);
       }
-      // Across a short gap, a warp keeps to its own entries.
-      if ((gap > 1 ? gap : size) > {{ target.lanes }}) sync_block();
-      else sync_warp();
+      sync_block();
     }
-  sync_block();
 }

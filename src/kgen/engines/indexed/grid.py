@@ -50,7 +50,8 @@ def grids(form: Scattering, request: Request, threads: Iterable[int], widest: in
         runs = launches.power_of_two(ceil_div(form.count("column")(request.values), width))
         for unroll in request.options("unroll", [x for x in (1, 2, 4) if x <= runs]):
             most = max(1, min(count, runs // unroll))
-            for lanes in request.options("lanes", sorted({1, min(most, request.target.lanes), most})):
+            menu = {1, min(most, request.target.lanes), most}
+            for lanes in request.options("lanes", sorted(menu, reverse=True)):
                 yield Grid(count, lanes, width, unroll)
 
 

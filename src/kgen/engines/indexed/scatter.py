@@ -23,6 +23,7 @@ from kgen.tables.dtypes import S32
 NAME = "scatter"
 _MOST_SEARCHED_ROWS = 1 << 16  # a search takes time by the square of the rows
 _MOST_SEARCHING_ROWS = 32  # in a block, which has a bit for each
+_SEARCH_INSTRUCTIONS_PER_US = 1.7e5  # of an SM's threads together
 _TABLE_THREADS = 256
 
 
@@ -48,25 +49,32 @@ def _propose(form: Scattering, request: Request) -> Answers:
             terms = {
                 "base": base.estimate_us if base else 0,
                 "table": 0 if searches else 2 * marks_us,
-                "send": send_us(form, request, grid, searches),
+                "search": _search_us(form, request, grid) if searches else 0,
+                "send": send_us(form, request, grid),
             }
             tiles = {"column": grid.columns, "row": grid.rows}
             yield launches.answer(NAME, form, knobs, terms, tiles, partial(_lower, form, grid, searches, base))
 
 
-def send_us(form: Scattering, request: Request, grid: Grid, searches: bool) -> float:
+def _search_us(form: Scattering, request: Request, grid: Grid) -> float:
+    """It lies between a block's loads and its stores, so little of it is hidden."""
+    blocks, later = grid.blocks(form, form.count("row"))(request.values), form.count("row")(request.values) / 2
+    instructions = grid.threads * (40 + 4 * grid.rows) + later * (5 + grid.rows)
+    return ceil_div(blocks, request.target.sm_count) * instructions / _SEARCH_INSTRUCTIONS_PER_US
+
+
+def send_us(form: Scattering, request: Request, grid: Grid) -> float:
     rows, homes = (form.count(index)(request.values) for index in ("row", "home"))
     read = grid.moved_bytes(form, request, form.operand.leaves.values(), "row")
     written = grid.moved_bytes(form, request, form.ending.accesses, "home") * rows / max(1, homes)
-    later = rows / grid.threads * searches
     return launches.launch_us(
         request.target,
         grid.blocks(form, form.count("row"))(request.values),
         grid.threads,
-        instructions=30 + 12 * grid.unroll + searches * (40 + 4 * grid.rows) + later / 2 * (5 + grid.rows),
-        latency_us=launches.MEMORY_LATENCY_US + (1 + later / 16) * launches.CACHE_LATENCY_US,
+        instructions=30 + 12 * grid.unroll,
+        latency_us=launches.MEMORY_LATENCY_US + launches.CACHE_LATENCY_US,
         memory_bytes=read + written,
-        registers=4 * grid.unroll + searches * (16 + grid.rows),
+        registers=4 * grid.unroll,
     )
 
 

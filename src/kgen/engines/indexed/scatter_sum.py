@@ -27,7 +27,9 @@ COLLECT, ATOMIC = "collect", "atomic"
 _BUNDLE = 16  # the terms in one
 _MOST_UNSORTED_ROWS = 1 << 12
 _STARTS_THREADS = 256
-_ATOMICS_PER_US = 2e5
+_ATOMIC_SECTORS_PER_US = 8e4
+_SECTOR_BYTES = 32
+_SAME_HOME_US = 0.004  # from one atomic to the next
 _SUMS = "<sums>"
 
 
@@ -45,7 +47,7 @@ def _propose_collect(form: Scattering, request: Request) -> Answers:
     target, rows, homes = request.target, form.count("row")(request.values), form.count("home")(request.values)
     key = form.home.value.dtype
     menu = list(sorting.sorts(request, rows))
-    best = min(menu, key=lambda sort: 0 if sort.refusal else sort.time_us(target, 1, rows, key))
+    best = min(menu, key=lambda sort: 0 if sort.refusal(target) else sort.time_us(target, 1, rows, rows, key))
     starts_us = launches.launch_us(
         target,
         ceil_div(homes, _STARTS_THREADS),
@@ -56,15 +58,15 @@ def _propose_collect(form: Scattering, request: Request) -> Answers:
     for grid in grids(form, request, (128, 256)):
         for choice in request.options("sorted", YES_NO):
             sort = best if choice == "yes" else None
-            knobs = {**vars(grid), "sorted": choice, **(vars(sort) if sort else {})}
-            reason = grid.refusal(target, form.operand.value.dtype.bytes // 2) or (sort and sort.refusal)
+            knobs = {**vars(grid), "sorted": choice, **(sort.knobs if sort else {})}
+            reason = grid.refusal(target, form.operand.value.dtype.bytes // 2) or (sort and sort.refusal(target))
             if not sort and (rows > _MOST_UNSORTED_ROWS or sorting.KNOBS.keys() & request.pins.keys()):
                 reason = f"sorted=no takes at most {_MOST_UNSORTED_ROWS} rows, and neither run nor ways"
             if reason:
                 yield Rejection(knobs, reason)
                 continue
             terms = _collect_terms(form, request, grid, sort is not None)
-            terms["sort"] = sort.time_us(target, 1, rows, key) + starts_us if sort else 0
+            terms["sort"] = sort.time_us(target, 1, rows, rows, key) + starts_us if sort else 0
             tiles = {"column": grid.columns, "row": sort.run if sort else 8, "home": grid.rows}
             yield launches.answer(COLLECT, form, knobs, terms, tiles, partial(_lower_collect, form, grid, sort))
 
@@ -82,7 +84,7 @@ def _collect_terms(form: Scattering, request: Request, grid: Grid, is_sorted: bo
             request.target,
             grid.blocks(form, count)(values),
             grid.threads,
-            instructions=40 + held + 8 * grid.unroll + terms * (10 + 2 * held) + 7 * searched,
+            instructions=40 + held + 8 * grid.unroll + terms * (10 + 2 * held) + 10 * searched,
             latency_us=2 * launches.CACHE_LATENCY_US + terms / depth * launches.MEMORY_LATENCY_US + searched * 0.02,
             memory_bytes=memory_bytes,
             registers=held * (1 + depth),
@@ -199,6 +201,10 @@ def _propose_atomic(form: Scattering, request: Request) -> Answers:
     clear = scatter.best_map(atomics.clear, with_sums)
     finish = scatter.best_map(atomics.finish, with_sums) if atomics.finish else None
 
+    rows, homes, columns = (form.count(index)(request.values) for index in ("row", "home", "column"))
+    sectors = rows * ceil_div(columns * dtype.bytes, _SECTOR_BYTES)
+    atomics_us = max(sectors / _ATOMIC_SECTORS_PER_US, rows / max(1, homes) * _SAME_HOME_US)
+
     def lower(grid: Grid, draft: Draft) -> None:
         draft.require([form.count("row").at_most(sorting.MOST_ENTRIES)])
         if finish:
@@ -214,8 +220,8 @@ def _propose_atomic(form: Scattering, request: Request) -> Answers:
             continue
         terms = {
             "maps": sum(x.estimate_us for x in (clear, finish) if x),
-            "send": scatter.send_us(form, request, grid, searches=False),
-            "atomics": (form.count("row") * form.count("column"))(request.values) / _ATOMICS_PER_US,
+            "send": scatter.send_us(form, request, grid),
+            "atomics": atomics_us,
         }
         tiles = {"column": grid.columns, "row": grid.rows}
         yield launches.answer(ATOMIC, form, vars(grid), terms, tiles, partial(lower, grid))

@@ -18,7 +18,7 @@ from kgen.tables.targets import Target
 
 SELECT, SORT = "select", "sort"
 _RANKING_THREADS = 128
-_LATER_UNROLL = 8
+_LATER_UNROLL = 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Round:
         return 2 * key.bytes * max(self.threads, self.most_wanted(wanted) * self.held)
 
     def shared_bytes(self, wanted: int, key: DType) -> int:
-        return self.list_bytes(wanted, key) + self.threads // 8
+        return self.list_bytes(wanted, key) + 2 * key.bytes + self.threads // 8
 
 
 def _rounds(form: Indexed, first: _Round, target: Target, values: Values) -> list[tuple[_Round, Int]]:
@@ -54,7 +54,9 @@ def _rounds(form: Indexed, first: _Round, target: Target, values: Values) -> lis
     while rounds[-1][1](values) > rounds[-1][0].tile:
         left = ceil_div(rounds[-1][1], rounds[-1][0].tile) * wanted
         whole = launches.power_of_two(left(values))
-        threads = max(target.lanes, first.most_wanted(wanted(values)), min(256, whole // 4))
+        threads = max(
+            target.lanes, first.most_wanted(wanted(values)), min(256, whole // _LATER_UNROLL), min(128, whole // 2)
+        )
         rounds.append((_Round(threads, 1, max(2, min(_LATER_UNROLL, whole // threads))), left))
     return rounds
 
@@ -88,16 +90,16 @@ def _propose_select(form: Indexed, request: Request) -> Answers:
 def _round_us(form: Indexed, request: Request, own: _Round, length: int, is_first: bool) -> float:
     values, key = request.values, sorting.key_type(form.operand.value.dtype)
     wanted, spans = form.count("rank")(values), [(form.groups["at"], request.target.lanes * own.width)]
-    # On shuffled data, this many are no worse than the bar.
-    passing = min(own.tile, -own.threads * math.log(1 - wanted / (own.threads + 1)))
-    sorted_counts = (own.threads, launches.power_of_two(int(1.1 * passing)))
-    instructions, waits_us = zip(*(sorting.shared_sort_work(x, own.threads) for x in sorted_counts), strict=True)
+    instructions, waits_us = sorting.block_sort_work(own.threads)
+    # On shuffled data, about this many reach the bar. More than one for each thread take the slow sort.
+    passing = min(own.tile, -1.3 * own.threads * math.log(1 - wanted / (own.threads + 1)))
+    sorts = 2 if passing <= own.threads else 1 + 3 * passing / own.threads
     return launches.launch_us(
         request.target,
         form.count("row")(values) * ceil_div(length, own.tile),
         own.threads,
-        instructions=80 + 16 * own.held + sum(instructions),
-        latency_us=launches.MEMORY_LATENCY_US + sum(waits_us),
+        instructions=80 + 22 * own.held + sorts * instructions,
+        latency_us=launches.MEMORY_LATENCY_US + sorts * waits_us,
         memory_bytes=launches.moved_bytes(form.operand.leaves.values(), spans, values) * is_first,
         registers=own.held * key.bytes // 2,
         shared_bytes=own.shared_bytes(wanted, key),
@@ -166,12 +168,15 @@ def _propose_sort(form: Indexed, request: Request) -> Answers:
     blocks = rows * ceil_div(wanted, _RANKING_THREADS)
     ranks_us = launches.launch_us(request.target, blocks, _RANKING_THREADS, instructions=40, latency_us=1)
     for sort in sorting.sorts(request, length):
-        if sort.refusal:
-            yield Rejection(vars(sort), sort.refusal)
+        if reason := sort.refusal(request.target):
+            yield Rejection(sort.knobs, reason)
             continue
-        terms = {"sort": sort.time_us(request.target, rows, length, form.operand.value.dtype), "ranks": ranks_us}
+        terms = {
+            "sort": sort.time_us(request.target, rows, length, wanted, form.operand.value.dtype),
+            "ranks": ranks_us,
+        }
         yield launches.answer(
-            SORT, form, vars(sort), terms, {"at": sort.run, "row": 1}, partial(_lower_sort, form, sort)
+            SORT, form, sort.knobs, terms, {"at": sort.run, "row": 1}, partial(_lower_sort, form, sort)
         )
 
 
@@ -188,7 +193,9 @@ class _RanksCode(KernelCode):
 
 
 def _lower_sort(form: Indexed, sort: sorting.Sort, draft: Draft) -> None:
-    entries = sorting.lower(draft, sort, form.operand, form.groups["row"], form.groups["at"], falling=True)
+    entries = sorting.lower(
+        draft, sort, form.operand, form.groups["row"], form.groups["at"], largest=form.count("rank")
+    )
     needed, results = _ending(form)
     routines, tiles = Routines(draft, form.groups, **needed), ceil_div(form.count("rank"), _RANKING_THREADS)
     params = routines.params
