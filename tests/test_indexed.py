@@ -6,6 +6,7 @@ import support
 from support import check, choices, compute
 
 from kgen.export.variants import variants_of
+from kgen.normal import indexed
 from kgen.plan import plan_values
 from kgen.sources import load_text
 from kgen.tables.targets import DEFAULT_TARGET
@@ -93,6 +94,14 @@ def test_scatter_sum_with_a_crowded_home(device, random, schedule, t, target):
     body = f"""x: f16[t, d]; at: s32[t]; out y: f32[s, d] = old(y) + scatter_sum(x * 2, at over t to s)
         size t={t}, s=11, d=3; {schedule}"""
     assert (run(device, body, target, x=x, at=at, y=before)[0]["y"] == before + summed(11, 2 * x, at)).all()
+
+
+@pytest.mark.parametrize(("call", "schedule"), [("scatter(old(y), ", "table=no | yes"), ("scatter_sum(", "run=32")])
+def test_homes_may_need_64_bits(device, monkeypatch, call, schedule):
+    monkeypatch.setattr(indexed, "_MOST_NARROW_HOMES", 0)
+    body = f"x: f32[b, t]; i: s32[b, t]; out y: f32[b, s] = {call}x, i over t to s); size b=2, t=20, s=9"
+    for choice in check(device, f"kernel k {{ {body}; schedule {schedule}, offsets=wide }}", edges=False):
+        assert "Vec<s64, 1> find_" in choice.instance.body
 
 
 @pytest.mark.parametrize("schedule", ["sorted=yes", "engine=atomic"])

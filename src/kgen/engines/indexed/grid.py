@@ -13,6 +13,7 @@ from kgen.symbolic import Int, ceil_div
 from kgen.tables.targets import Target
 
 KNOBS: dict[str, KnobKind] = dict.fromkeys(("threads", "lanes", "width", "unroll"), 1)
+MOST_SEARCHING_ROWS = 32  # in a block that looks for later rows with their homes, which has a bit for each
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def grids(form: Scattering, request: Request, threads: Iterable[int], widest: in
         runs = launches.power_of_two(ceil_div(form.count("column")(request.values), width))
         for unroll in request.options("unroll", [x for x in (1, 2, 4) if x <= runs]):
             most = max(1, min(count, runs // unroll))
-            menu = {1, min(most, request.target.lanes), most}
+            menu = {1, max(1, count // MOST_SEARCHING_ROWS), min(most, request.target.lanes), most}
             for lanes in request.options("lanes", sorted(menu, reverse=True)):
                 yield Grid(count, lanes, width, unroll)
 

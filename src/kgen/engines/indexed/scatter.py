@@ -10,7 +10,7 @@ from functools import partial
 from kgen.engines import maps
 from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.indexed import launches
-from kgen.engines.indexed.grid import KNOBS, Grid, GridCode, grid_code, grids
+from kgen.engines.indexed.grid import KNOBS, MOST_SEARCHING_ROWS, Grid, GridCode, grid_code, grids
 from kgen.engines.indexed.routines import Routine, Routines, scratch
 from kgen.engines.indexed.sorting import MOST_ENTRIES
 from kgen.engines.schedule import YES_NO, Answers, Candidate, Engine, Rejection, Request, fastest
@@ -22,7 +22,6 @@ from kgen.tables.dtypes import S32
 
 NAME = "scatter"
 _MOST_SEARCHED_ROWS = 1 << 16  # a search takes time by the square of the rows
-_MOST_SEARCHING_ROWS = 32  # in a block, which has a bit for each
 _SEARCH_INSTRUCTIONS_PER_US = 1.7e5  # of an SM's threads together
 _TABLE_THREADS = 256
 
@@ -41,8 +40,8 @@ def _propose(form: Scattering, request: Request) -> Answers:
         for table in request.options("table", YES_NO):
             knobs, searches = {**vars(grid), "table": table}, table == "no"
             reason = grid.refusal(target, 2)
-            if searches and (rows > _MOST_SEARCHED_ROWS or grid.rows > _MOST_SEARCHING_ROWS):
-                reason = f"with no table, a block has at most {_MOST_SEARCHING_ROWS} of {_MOST_SEARCHED_ROWS} rows"
+            if searches and (rows > _MOST_SEARCHED_ROWS or grid.rows > MOST_SEARCHING_ROWS):
+                reason = f"with no table, a block has at most {MOST_SEARCHING_ROWS} of {_MOST_SEARCHED_ROWS} rows"
             if reason:
                 yield Rejection(knobs, reason)
                 continue

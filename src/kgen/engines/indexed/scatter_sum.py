@@ -220,8 +220,7 @@ def _propose_atomic(form: Scattering, request: Request) -> Answers:
             continue
         terms = {
             "maps": sum(x.estimate_us for x in (clear, finish) if x),
-            "send": scatter.send_us(form, request, grid),
-            "atomics": atomics_us,
+            "send": max(atomics_us, scatter.send_us(form, request, grid)),
         }
         tiles = {"column": grid.columns, "row": grid.rows}
         yield launches.answer(ATOMIC, form, vars(grid), terms, tiles, partial(lower, grid))
