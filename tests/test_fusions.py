@@ -6,6 +6,7 @@ from scipy.special import logsumexp
 from support import check, choices, compute
 
 from kgen.errors import Unsupported
+from kgen.runtime.emulator import Emulator
 
 XGU = "x: bf16[m, k]; g: bf16[n, k]; u: bf16[n, k]"
 SWIGLU = f"{XGU}; out y: bf16[m, n] = silu(matmul(x, g over k)) * matmul(x, u over k)"
@@ -47,6 +48,27 @@ GATED = {
 def test_two_products_of_one_operand_are_one_pass(device, name):
     (choice,) = check(device, kernel(*GATED[name]), edges=name in ("one_wide_instruction", "one_row"))
     assert [entry for entry in entries(choice) if not entry.startswith("pack")] == ["wgmma"]
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "size", "knobs"),
+    [
+        ("sm_90a", SWIGLU, "m=1, n=24, k=264", "engine=direct"),
+        ("sm_80", SWIGLU, "m=20, n=24, k=72", "engine=mma, tile=16x32x32, split=2"),
+        ("gfx942", GATED["biased_and_unaligned_with_both_stored"][0], "m=9, n=21, k=13", "engine=mfma"),
+        ("gfx1100", HALVES.format("k, two=2, n"), "m=20, n=24, k=40", "engine=wmma"),
+        (
+            "sm_80",
+            SWIGLU.replace("y: bf16[m, n]", "y: bf16[n, m]").replace("x, u", "x, -u"),
+            "m=9, n=8, k=40",
+            "engine=fma",
+        ),
+    ],
+    ids=["direct", "mma", "mfma", "wmma", "fma"],
+)
+def test_the_other_engines_interleave_the_columns_of_a_pair(target, body, size, knobs):
+    (choice,) = check(Emulator(), kernel(body, size, knobs), target, edges=body == SWIGLU)
+    assert len(choice.parts) == 1
 
 
 WHOLE_ROWS = {
@@ -116,13 +138,13 @@ def test_tiles_that_hold_only_infinities_keep_the_logsumexp_right(device):
     np.testing.assert_allclose(found, logsumexp(x @ w.T + bias, axis=1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("m", [64, 4096])
+@pytest.mark.parametrize("m", [1, 64, 4096])
 def test_a_gated_layer_keeps_only_its_hidden_values_unasked(m):
     body = f"""{XGU}; down: bf16[o, n]
         out y: bf16[m, o] = matmul(bf16(silu(matmul(x, g over k)) * matmul(x, u over k)), down over n)"""
     ((problem, choice),) = choices(kernel(body, f"m={m}, n=14336, k=4096, o=4096"))
     assert len(choice.parts) == 2
-    assert "tma_store" in choice.instances[0].body
+    assert m == 1 or "tma_store" in choice.instances[0].body
     assert choice.workspace_bytes(problem.sizes) - choice.parts[1].plan.workspace_bytes(problem.sizes) == m * 14336 * 2
 
 
@@ -137,10 +159,10 @@ def test_the_logits_stay_on_the_chip_unasked(n, k):
     [
         (SOFTMAX, "m=16384, n=512, k=64", True),
         (SOFTMAX, "m=64, n=512, k=16384", False),
-        (SWIGLU, "m=64, n=128, k=65536", False),
+        (SWIGLU.replace("g: bf16[n, k]", "g: bf16[k, n]"), "m=4096, n=4096, k=4096", False),
     ],
 )
-def test_a_fusion_is_passed_over_where_it_leaves_the_chip_idle(body, size, fuses):
+def test_a_fusion_is_passed_over_where_it_would_be_slower(body, size, fuses):
     ((_, choice),) = choices(kernel(body, size))
     assert ("fuse=yes" in choice.schedule) == fuses
 
@@ -148,7 +170,7 @@ def test_a_fusion_is_passed_over_where_it_leaves_the_chip_idle(body, size, fuses
 @pytest.mark.parametrize(
     ("body", "knobs", "reason"),
     [
-        (SWIGLU, "split=2", "k is not split"),
+        (SWIGLU, "engine=wgmma, split=2", "k is not split"),
         (SOFTMAX, "tile=64x32x64", "a tile holds a row"),
         (LOSS, "swap=yes", "keep their places"),
     ],

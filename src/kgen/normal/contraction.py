@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from kgen.model.graph import Node, Product, uncast, walk
 from kgen.model.program import Program
 from kgen.normal.leaves import addressed
-from kgen.normal.loops import Access, Dimensions, Group, Merger, innermost
+from kgen.normal.loops import Access, Dimensions, Group, Loop, Merger, innermost
 from kgen.normal.precision import operand_types
-from kgen.symbolic import ONE, Int, Values
+from kgen.symbolic import ONE, Int, Values, lift
 from kgen.tables.dtypes import DType
 
 
@@ -26,9 +26,14 @@ class Operand:
         return [*self.loads.values(), *(self.twin.accesses if self.twin else ())]
 
     @property
+    def halves(self) -> list[Operand]:
+        """Itself alone, and then any twin, in the same type."""
+        return [replace(x, dtype=self.dtype, twin=None) for x in (self, self.twin) if x] if self.twin else [self]
+
+    @property
     def plain(self) -> Access | None:
         """The access, if the operand can be copied from memory as it is."""
-        access = self.loads.get(self.value)
+        access = None if self.twin and not self.halves[1].plain else self.loads.get(self.value)
         return access if access and access.is_affine and access.dtype == self.dtype else None
 
     @property
@@ -44,15 +49,18 @@ class Operand:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sink:
-    """What takes a product's sums, besides the stores of its elements. Only wgmma has any."""
+    """What takes a product's sums, besides the stores of its elements."""
 
     sums: tuple[Node, ...] = ()  # the further products that it brings to the epilogue
     results: tuple[Node, ...] = ()  # what it stores itself
     stores: tuple[Access, ...] = ()
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pair(Sink):
     """Each sum meets that of a second product, in which an operand's twin takes its place."""
+
+    interleaved: bool = False  # n ends in a loop of 2 steps, which takes b and then its twin
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -86,6 +94,11 @@ class Epilogue:
         return walk([*self.results, *(node for sink in self.sinks for node in sink.results)], stop=sums.__contains__)
 
     @property
+    def interleaved(self) -> Node | None:
+        """The product that has the odd columns, if there is one."""
+        return next((sink.sums[0] for sink in self.sinks if isinstance(sink, Pair) and sink.interleaved), None)
+
+    @property
     def row_folds(self) -> RowFolds | None:
         return next((sink for sink in self.sinks if isinstance(sink, RowFolds)), None)
 
@@ -117,6 +130,12 @@ class Contraction:
 
     def transposed(self) -> Contraction:
         return replace(self, m=self.n, n=self.m, a=self.b, b=self.a)
+
+    def interleaving(self) -> Contraction:
+        """A pair as one product of twice the columns, so that only b's reader and the epilogue need know of it."""
+        form = self.transposed() if self.a.twin else self
+        sinks = tuple(replace(x, interleaved=True) if isinstance(x, Pair) else x for x in form.epilogue.sinks)
+        return replace(form, n=(*form.n, Loop(lift(2))), epilogue=replace(form.epilogue, sinks=sinks))
 
 
 def twin_of(first: Product, second: Product) -> tuple[int, Node] | None:

@@ -77,8 +77,8 @@ def _lane_order(facts: Facts) -> Triple:
     return (2, 0, 1) if facts.b.k_major else (1, 0, 2)
 
 
-def _shapes(facts: Facts, request: Request) -> Iterator[tuple[Triple, Triple]]:
-    """Tiles, each with its threads."""
+def _shapes(facts: Facts, request: Request, narrowest: int) -> Iterator[tuple[Triple, Triple]]:
+    """Tiles, each with its threads, which take at least the `narrowest` number of columns each."""
     if "tile" in request.pins:
         for tile in request.options("tile", ()):
             grids = (t for t in itertools.product(*([1 << i for i in range(side.bit_length())] for side in tile)))
@@ -90,6 +90,7 @@ def _shapes(facts: Facts, request: Request) -> Iterator[tuple[Triple, Triple]]:
     rows = {min(m, x) for x in ((1, 4) if facts.a.k_major else (facts.a.width, 4))} | ({m} if m <= 8 else set())
     columns = {min(n, x) for x in ((1, 4) if facts.b.k_major else (facts.b.width, 4))} | ({n} if n <= 8 else set())
     columns |= {min(n, facts.out_width)} if k <= 16 else set()
+    columns = {max(narrowest, x) for x in columns}
     for each_m, each_n in itertools.product(sorted(rows), sorted(columns)):
         for threads in request.options("threads", _thread_grids(facts, m // each_m, n // each_n, max(1, k // run))):
             deepest = power_of_two((96 // (each_m + each_n)) + 1) // 2
@@ -128,6 +129,11 @@ def _shared_bytes(form: Contraction, blocking: _Blocking, split: Split) -> int:
     return blocking.slices * blocking.tile[0] * sums_pitch(blocking.tile[1]) * form.accumulator.bytes
 
 
+def _widest_ending(form: Contraction, blocking: _Blocking, split: Split) -> int:
+    """The sums along n that one thread can finish together."""
+    return blocking.tile[1] if _shared_bytes(form, blocking, split) else blocking.each[1]
+
+
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
     facts = facts_of(form, request)
     if (
@@ -138,7 +144,7 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
     ):
         yield Rejection({}, "it reads operands again for every few outputs, which is too slow at this size")
         return
-    for tile, threads in _shapes(facts, request):
+    for tile, threads in _shapes(facts, request, narrowest=2 if form.epilogue.interleaved else 1):
         shape = {"tile": tile, "threads": threads}
         if reason := _refusal(facts, tile, threads):
             yield Rejection(shape, reason)
@@ -155,6 +161,8 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
             too_large = _shared_bytes(form, blocking, split) > facts.target.shared_bytes
             if reason := split.refusal(facts.target) or ("its sums do not fit in shared memory" if too_large else None):
                 yield Rejection(knobs, reason)
+            elif form.epilogue.interleaved and _widest_ending(form, blocking, split) == 1:
+                yield Rejection(knobs, "one thread must finish both columns of a pair")
             else:
                 terms = _terms(facts, blocking, split, tiles, resident)
                 yield cost.candidate("direct", knobs, terms, functools.partial(_lower, form, facts, blocking, split))
@@ -224,7 +232,7 @@ def _lower(form: Contraction, facts: Facts, blocking: _Blocking, split: Split, d
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
     grid, shared_bytes = grid_of(params, form, block_m, block_n, split.parts), _shared_bytes(form, blocking, split)
-    width = min(store_width(form, facts, split.parts), block_n if shared_bytes else blocking.each[1])
+    width = min(store_width(form, facts, split.parts), _widest_ending(form, blocking, split))
     code = _Code(
         grid=grid,
         blocking=blocking,

@@ -52,31 +52,42 @@ def leaves_of(epilogue: Epilogue) -> dict[Node, str]:
     return {epilogue.product: "sum"} | {node: f"extras.{name}" for node, name in _extras(epilogue).items()}
 
 
-def _uniform_parts(epilogue: Epilogue, handed: Collection[Node]) -> list[Node]:
+def _uniform_parts(epilogue: Epilogue, others: Collection[Node]) -> list[Node]:
     """The largest expressions over scalars alone, such as `1 / scale`.
 
     They are worked out while fetching. Between stores, the compiler would work them out again for every output.
     """
     if not epilogue.product.dims:
         return []
-    given = {epilogue.product, *handed}
+    given = {epilogue.product, *others}
     nodes = walk(epilogue.results, stop=lambda node: node in given or not node.dims)
     return [node for node in nodes if isinstance(node, Apply) and not node.dims and given.isdisjoint(walk([node]))]
 
 
-def finisher(draft: Draft, params: Params, destination: Destination, width: int, stores: bool = True) -> Finisher:
-    epilogue, indices = destination.epilogue, Indices(params, destination.groups)
-    along = innermost(destination.groups["n"])
+def _taken_apart(product: Node, width: int) -> list[str]:
+    """Statements that declare the sums of each of two interleaved products."""
+    return [
+        f"Vec<{product.dtype}, {width}> even, odd;",
+        f"UNROLL for (int i = 0; i < {width}; ++i) even.set(i, sum[2 * i]), odd.set(i, sum[2 * i + 1]);",
+    ]
+
+
+def finisher(draft: Draft, params: Params, destination: Destination, run: int, stores: bool = True) -> Finisher:
+    """It takes a `run` of sums along n."""
+    epilogue, indices, columns = destination.epilogue, Indices(params, destination.groups), destination.groups["n"]
+    odd = epilogue.interleaved
+    along, width = (innermost(columns[:-1]), run // 2) if odd else (innermost(columns), run)
+    halves = {epilogue.product: "even", odd: "odd"} if odd else {}
     draft.require(run_conditions(epilogue.main, destination.accesses, along, width))
     m, n = indices.extent("m"), indices.extent("n")
     names = _extras(epilogue)
-    uniform = {f"u{index}": node for index, node in enumerate(_uniform_parts(epilogue, destination.handed))}
+    uniform = {f"u{index}": node for index, node in enumerate(_uniform_parts(epilogue, [*destination.handed, *halves]))}
     others = {node: name for name, node in uniform.items()} | dict(destination.handed)
     fetch = []
     if names:
         # Past an edge it reads the last elements again: with no test, the compiler merges and hoists the loads.
         fetch = [
-            f"m = minimum(m, {m} - 1), n = minimum(n, {n} - {width});",
+            f"m = minimum(m, {m} - 1), n = minimum(n, {n} - {run});",
             *indices.declarations(epilogue.loads.values()),
         ]
         fetch += [f"if (!({test})) return {{}};" for test in indices.guards(epilogue.loads.values())]
@@ -86,7 +97,7 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
         fetch.append(f"return {{{', '.join([*loads.values(), *uniform])}}};")
     leaves = leaves_of(epilogue) | {node: f"extras.{name}" for node, name in others.items()}
     results = {f"y{index or ''}": node for index, node in enumerate(epilogue.results)}
-    finish = vector_code(results, leaves, width, params)
+    finish = (_taken_apart(odd, width) if odd else []) + vector_code(results, leaves | halves, width, params)
     if stores:
         exists = " && ".join([f"m < {m}", f"n < {n}", *indices.guards(epilogue.stores)])
         finish = [*indices.declarations(epilogue.stores), f"if (!({exists})) return;", *finish]
@@ -95,4 +106,4 @@ def finisher(draft: Draft, params: Params, destination: Destination, width: int,
     else:
         finish.append("return y;")
     members = [f"Vec<{node.dtype}, {width}> {name};" for node, name in (names | others).items()]
-    return Finisher(epilogue.product.dtype, width, members, fetch, finish, None if stores else epilogue.stores[0].dtype)
+    return Finisher(epilogue.product.dtype, run, members, fetch, finish, None if stores else epilogue.stores[0].dtype)

@@ -15,6 +15,8 @@ from kgen.plan import Tiling
 from kgen.symbolic import ONE, Int, Values
 from kgen.tables.targets import Target
 
+_WIDEST_PAIRS = 8
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -59,17 +61,27 @@ def facts_of(form: Contraction, request: Request) -> Facts:
         *(batch, m, n, k),
         layout_of(form.a, form.m, form.k, request),
         layout_of(form.b, form.n, form.k, request),
-        widest_run(request.holds, epilogue.main, epilogue.accesses, innermost(form.n)),
+        _out_width(form, request),
         _bytes(epilogue.accesses, values),
         sum(map(_ops, epilogue.nodes)),
     )
+
+
+def _out_width(form: Contraction, request: Request) -> int:
+    """In sums, of which an interleaved pair has two for each output."""
+    epilogue = form.epilogue
+    if epilogue.interleaved:
+        return 2 * min(
+            _WIDEST_PAIRS, widest_run(request.holds, epilogue.main, epilogue.accesses, innermost(form.n[:-1]))
+        )
+    return widest_run(request.holds, epilogue.main, epilogue.accesses, innermost(form.n))
 
 
 def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layout:
     main = operand.main
     k_major = bool(k) and not (main and main.stride(innermost(rows)) == ONE and main.stride(innermost(k)) != ONE)
     along = innermost(k if k_major else rows)
-    width = widest_run(request.holds, main, operand.loads.values(), along)
+    width = min(widest_run(request.holds, x.main, x.loads.values(), along) for x in operand.halves)
     total_bytes = _bytes(operand.accesses, request.values)
     if main is None:
         return Layout(k_major, along, width, 0, total_bytes)
@@ -126,8 +138,7 @@ def signature(form: Contraction, values: Values) -> str:
         return ",".join([*map(tensor, accesses), *steps])
 
     def operand(x: Operand) -> str:
-        own = part(walk([x.value]), x.loads.values()) + ("" if x.plain else f">{x.dtype}")
-        return f"{own}&{operand(x.twin)}" if x.twin else own
+        return "&".join(part(walk([y.value]), y.loads.values()) + ("" if y.plain else f">{y.dtype}") for y in x.halves)
 
     extents = "x".join(format_extents(group, values) for group in groups)
     epilogue = part(form.epilogue.nodes, form.epilogue.accesses)

@@ -66,13 +66,21 @@ def reader(
     copy: bool = False,
 ) -> MatrixReader:
     _, row, _ = groups
-    indices, accesses = Indices(params, groups), operand.loads.values()
-    draft.require(run_conditions(operand.main, accesses, layout.along, width))
-    declarations = indices.declarations(accesses)
+    indices, accesses, (own, *twins) = Indices(params, groups), operand.accesses, operand.halves
+    for half in operand.halves:
+        draft.require(run_conditions(half.main, accesses, layout.along, width))
+    declarations = list(dict.fromkeys([*indices.declarations(accesses), *(indices.split(row) if twins else ())]))
     exists = " && ".join([*(f"{index} < {indices.extent(index)}" for index in (row, "k")), *indices.guards(accesses)])
     copied = operand.plain if copy and can_copy(operand, width) else None
-    lines = [] if copied else value_lines(draft, indices, name, operand, layout.along, width)
+    lines = [] if copied else value_lines(draft, indices, name, own, layout.along, width)
     address, dtype = indices.address(name, copied) if copied else None, operand.dtype
+    for twin in twins:
+        is_odd = indices.name(groups[row][-1])
+        if address and twin.plain:
+            address = f"{is_odd} ? {indices.address('twin', twin.plain)} : {address}"
+        else:
+            others = [*value_lines(draft, indices, "twin", twin, layout.along, width), "return value;"]
+            lines = [f"if ({is_odd}) {{", *(f"  {line}" for line in others), "}", *lines]
     return MatrixReader(name, dtype, width, list(groups), declarations, exists, lines, address, row, layout.k_major)
 
 

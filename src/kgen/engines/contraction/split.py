@@ -73,7 +73,7 @@ def splits(request: Request, tiles: int, steps: int, resident: int) -> Iterator[
 
 def _runs_along_m(form: Contraction) -> bool:
     """The output is contiguous along m, as after a swap. Partial sums then lie so too, for the sake of `combine`."""
-    return bool(form.m) and form.epilogue.stores[0].stride(innermost(form.m)) == ONE
+    return bool(form.m) and not form.epilogue.interleaved and form.epilogue.stores[0].stride(innermost(form.m)) == ONE
 
 
 def _turned(sums: Destination) -> Destination:

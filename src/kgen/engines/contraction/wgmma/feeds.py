@@ -116,7 +116,7 @@ def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iter
             (each.a, each.m, arithmetic.a_type, 1),
             (each.b, each.n, arithmetic.b_type, arithmetic.transform.b_planes),
         )
-        a, b = (matrix_feed(each, *side, request) for side in sides)
+        a, b = (matrix_feed(each, x.halves[0], rows, dtype, planes, request) for x, rows, dtype, planes in sides)
         twins = (matrix_feed(each, x.twin, rows, dtype, planes, request) for x, rows, dtype, planes in sides if x.twin)
         yield Wiring(each, a, b, twin=next(twins, None))
 
@@ -127,7 +127,7 @@ def stored_as(operand: Operand, dtype: DType) -> Access | None:
 
 
 def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
-    layout, batch = layout_of(replace(operand, twin=None), rows, form.k, request), varying(form.batch, operand)
+    layout, batch = layout_of(operand, rows, form.k, request), varying(form.batch, operand)
     # wgmma transposes only 16-bit operands; an f32 one that is cut up in registers can lie either way.
     k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
     axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
