@@ -171,6 +171,7 @@ def test_a_fusion_is_passed_over_where_it_would_be_slower(body, size, fuses):
     ("body", "knobs", "reason"),
     [
         (SWIGLU, "engine=wgmma, split=2", "k is not split"),
+        (SWIGLU.replace("bf16", "f32"), "engine=wgmma", "does not pair"),
         (SOFTMAX, "tile=64x32x64", "a tile holds a row"),
         (LOSS, "swap=yes", "keep their places"),
     ],

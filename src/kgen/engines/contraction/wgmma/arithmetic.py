@@ -77,8 +77,14 @@ def arithmetic_of(form: Contraction) -> Arithmetic | str:
     a, b = form.a.dtype, form.b.dtype
     if "fma" in form.math:
         return "`math fma` forbids it"
+    if a == F32 and "tf32" in form.math:
+        return Arithmetic(TF32, TF32)
     if a == F32:
-        return Arithmetic(TF32, TF32) if "tf32" in form.math else Arithmetic(F32, BF16, PIECES, PROMOTED)
+        return (
+            "it does not pair products of split f32"
+            if form.a.twin or form.b.twin
+            else Arithmetic(F32, BF16, PIECES, PROMOTED)
+        )
     if a.bits == 8 and a.is_float:
         # wgmma keeps only 14 bits of an fp8 sum.
         native = "fp8" in form.math and {a.name, b.name} <= {"f8e4m3", "f8e5m2"}

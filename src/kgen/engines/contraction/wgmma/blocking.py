@@ -128,8 +128,8 @@ class Blocking:
             return f"a row of over {LONGEST_SIDE} is a multiple of 32 up to twice that, on 2 consumers with no pingpong"
         if block_m % rows or block_n % 16 or max(block_m, block_n) > LONGEST_SIDE:
             return f"a tile is a multiple of {rows} by a multiple of 16, and at most {LONGEST_SIDE} each way"
-        if (self.abreast or self.twin) and self.arithmetic.transform.in_registers:
-            return f"split f32 takes one product, in tiles of up to {LONGEST_SIDE} columns"
+        if self.abreast and self.arithmetic.transform.in_registers:
+            return f"split f32 has tiles of up to {LONGEST_SIDE} columns"
         if self.twin and self.wiring.twin and self.twin.k_major != self.wiring.twin.k_major:
             return "it pairs only operands that are contiguous along the same dimension"
         if block_k not in self.arithmetic.depths:
