@@ -69,13 +69,13 @@ def reader(
     indices, accesses, (own, *twins) = Indices(params, groups), operand.accesses, operand.halves
     for half in operand.halves:
         draft.require(run_conditions(half.main, accesses, layout.along, width))
-    declarations = list(dict.fromkeys([*indices.declarations(accesses), *(indices.split(row) if twins else ())]))
+    declarations = indices.declarations(accesses)
     exists = " && ".join([*(f"{index} < {indices.extent(index)}" for index in (row, "k")), *indices.guards(accesses)])
     copied = operand.plain if copy and can_copy(operand, width) else None
     lines = [] if copied else value_lines(draft, indices, name, own, layout.along, width)
     address, dtype = indices.address(name, copied) if copied else None, operand.dtype
     for twin in twins:
-        is_odd = indices.name(groups[row][-1])
+        is_odd = f"{row} & 1"  # written so, the compiler knows it wherever a thread has neighbouring rows
         if address and twin.plain:
             address = f"{is_odd} ? {indices.address('twin', twin.plain)} : {address}"
         else:

@@ -7,25 +7,37 @@ from kgen.engines.contraction.claims import gated_claims, plain_claims
 from kgen.engines.contraction.facts import signature
 from kgen.engines.contraction.narrow import patch, stencil
 from kgen.engines.contraction.wgmma import engine as wgmma
-from kgen.engines.schedule import Engine, Shape
+from kgen.engines.schedule import Answers, Candidate, Engine, Request, Shape
 from kgen.model.program import Program
 from kgen.normal.contraction import Contraction, matmul_form
 from kgen.normal.convolution import convolution_form
 from kgen.symbolic import Values
+
+# The fitted models miss what a product pays to read another's f32 sums: up to a tenth of the pair's time, on an H200.
+_PAIR_FAVOUR = 0.95
 
 
 def _normalise(program: Program, sizes: Values) -> Contraction:
     return convolution_form(program, sizes) if program.windows else matmul_form(program, sizes)
 
 
-def _interleaving(engine: Engine) -> Engine:
-    return replace(engine, propose=lambda form, request: engine.propose(form.interleaving(), request))
+def _gated(engine: Engine) -> Engine:
+    """wgmma keeps the two products' sums apart. The others take a pair as one product whose columns alternate."""
+
+    def propose(form: Contraction, request: Request) -> Answers:
+        for answer in engine.propose(form if engine is wgmma.ENGINE else form.interleaving(), request):
+            if isinstance(answer, Candidate):
+                yield replace(answer, estimate_us=answer.estimate_us * _PAIR_FAVOUR)
+            else:
+                yield answer
+
+    return replace(engine, propose=propose)
 
 
-_GENERAL = (*tiled.ENGINES, direct.ENGINE)
-_ENGINES = (wgmma.ENGINE, *_GENERAL, stencil.ENGINE, patch.ENGINE)
+_MATMUL = (wgmma.ENGINE, *tiled.ENGINES, direct.ENGINE)
+_ENGINES = (*_MATMUL, stencil.ENGINE, patch.ENGINE)
 SHAPES = (
     Shape("contraction", _normalise, signature, _ENGINES, plain_claims),
-    Shape("gated", matmul_form, signature, (wgmma.ENGINE, *map(_interleaving, _GENERAL)), gated_claims),
+    Shape("gated", matmul_form, signature, tuple(map(_gated, _MATMUL)), gated_claims),
     *folding.SHAPES,
 )

@@ -53,6 +53,7 @@ class _Sweep:
 class _Code(SinkCode):
     template = "contraction/wgmma/row_folds.j2"
     members: dict[str, str]  # of `Row`, with their types
+    handed: list[str]  # those that the store needs
     sweeps: list[_Sweep]
     declarations: list[str]
     outputs: dict[str, str]  # the value for each address
@@ -104,6 +105,7 @@ class RowFoldsTaker:
         stores = [replace(x, offset=x.offset + Affine({column: plane})) if sink.by_tile else x for x in sink.stores]
         return _Code(
             members={name: str(node.dtype) for node, name in self._names.items()},
+            handed=[self._names[x] for x in walk(form.epilogue.results, self._names.__contains__) if x in self._names],
             sweeps=[self._sweep(number, params, store.width) for number in range(len(self._levels))],
             declarations=indices.declarations(stores),
             outputs={

@@ -63,12 +63,11 @@ def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, pa
             return Store("tma", columns, width=1, turned=True)
         if width * size >= 16 and request.holds(_output(form).conditions(turned=False)):
             return Store("tma", min(columns, 128 // size), width=2, element_bytes=size)
-    fills_sectors = first.dtype.bits >= 32 and width > 1
-    # The other sinks work on the fragments.
-    if parts > 1 or first.stride(innermost(form.n)) != ONE or fills_sectors or form.epilogue.sinks:
+    fills_sectors, is_pair = first.dtype.bits >= 32 and width > 1, form.a.twin or form.b.twin
+    if parts > 1 or first.stride(innermost(form.n)) != ONE or fills_sectors or is_pair:
         return Store("direct", min(columns, 32), min(width, 2))
     columns = columns if first.dtype.bits == 8 else min(columns, 32)
-    return Store("rows", columns, min(width, 8, columns // 2))
+    return Store("rows", columns, min(width, 2 if form.epilogue.sinks else 8, columns // 2))  # a fragment has runs of 2
 
 
 def store_code(draft: Draft, params: Params, form: Contraction, facts: Facts, store: Store, held: int) -> SinkCode:
