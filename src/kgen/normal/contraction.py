@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from kgen.model.graph import Node, Product, uncast, walk
 from kgen.model.program import Program
+from kgen.normal.folds import Fold
 from kgen.normal.leaves import addressed
 from kgen.normal.loops import Access, Dimensions, Group, Loop, Merger, innermost
 from kgen.normal.precision import operand_types
@@ -127,6 +128,15 @@ class Contraction:
     @property
     def accesses(self) -> list[Access]:
         return [*self.a.accesses, *self.b.accesses, *self.epilogue.accesses]
+
+    @property
+    def varying(self) -> set[Node]:
+        """The epilogue's values that change along n."""
+        found = {node for node, x in self.epilogue.loads.items() if not x.offset.coefficients.keys().isdisjoint(self.n)}
+        for node in self.epilogue.nodes:
+            if isinstance(node, Product) or (not isinstance(node, Fold) and not found.isdisjoint(node.args)):
+                found.add(node)
+        return found
 
     def transposed(self) -> Contraction:
         return replace(self, m=self.n, n=self.m, a=self.b, b=self.a)

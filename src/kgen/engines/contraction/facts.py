@@ -16,6 +16,7 @@ from kgen.symbolic import ONE, Int, Values
 from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
+_EXP_OPS = 3  # beyond a simple instruction: the special function unit is slower
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def facts_of(form: Contraction, request: Request) -> Facts:
         layout_of(form.b, form.n, form.k, request),
         _out_width(form, request),
         _bytes(epilogue.accesses, values),
-        sum(map(_ops, epilogue.nodes)),
+        _folding_ops(form) if epilogue.row_folds else sum(map(_ops, epilogue.nodes)),
     )
 
 
@@ -95,9 +96,14 @@ def _bytes(accesses: Iterable[Access], values: Values) -> float:
     return sum(access.span(values) * access.dtype.bits / 8 for access in accesses)
 
 
+def _folding_ops(form: Contraction) -> int:
+    """What is worked out once for a row does not count."""
+    folds = [node for node in form.epilogue.nodes if isinstance(node, Fold)]
+    powers = [node for node in form.varying if isinstance(node, Apply) and node.function.name == "fast_exp"]
+    return sum(map(_ops, form.varying)) + sum(len(fold.start) ** 2 for fold in folds) + _EXP_OPS * len(powers)
+
+
 def _ops(node: Node) -> int:
-    if isinstance(node, Fold):
-        return len(node.start) ** 2
     return (
         1 + int(node.function.roundoffs) if isinstance(node, Apply) and node.function.roundoffs > 1 else bool(node.args)
     )

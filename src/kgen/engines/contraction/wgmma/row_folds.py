@@ -136,14 +136,11 @@ class RowFoldsTaker:
 
 
 def _levels(form: Contraction, row_results: Sequence[Node]) -> Iterator[_Level]:
-    epilogue = form.epilogue
-    depths, varying = {epilogue.product: 0}, {epilogue.product}
-    varying |= {node for node, x in epilogue.loads.items() if not x.offset.coefficients.keys().isdisjoint(form.n)}
+    epilogue, varying = form.epilogue, form.varying
+    depths = {epilogue.product: 0}
     nodes = [node for node in epilogue.nodes if node is not epilogue.product]
     for node in nodes:
         depths[node] = max((depths[arg] for arg in node.args), default=0) + isinstance(node, Fold)
-        if not isinstance(node, Fold) and not varying.isdisjoint(node.args):
-            varying.add(node)
     folds = [node for node in nodes if isinstance(node, Fold)]
     swept = {
         *epilogue.results,
