@@ -85,6 +85,11 @@ WHOLE_ROWS = {
         "m=30, n=21, k=16",
         "tile=64x32x16",
     ),
+    "an_unaligned_step_of_a_running_softmax": (
+        f"{XW}; out peak: f32[m] = max(old(peak), max(z over n)); out y: f16[m, n] = exp(z - peak)",
+        "m=20, n=259, k=16",
+        "tile=64x288x16",
+    ),
     "layer_norm": (
         f"""{XW}; skip: f16[m, n]; gain: f32[n]; let v = z + skip
         out y: f16[m, n] = (v - mean(v over n)) * rsqrt(var(v over n) + 1e-5) * gain""",

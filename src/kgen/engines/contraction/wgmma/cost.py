@@ -8,7 +8,6 @@ from kgen.engines.pipeline.sinks import Store
 from kgen.symbolic import ceil_div
 
 _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
-_SECTOR_SHARE_BYTES, _NARROW_STORE_CYCLES = 8, 12  # four lanes share a sector; for a warp's store that fills none
 
 
 def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
@@ -66,19 +65,16 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "gather_energy": waves * steps * gathered / 100e3,
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
-        **_sink_terms(blocking, facts, store, waves, exposed),
+        **_sink_terms(blocking, facts, exposed),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
 
 
-def _sink_terms(blocking: Blocking, facts: Facts, store: Store, waves: int, exposed: int) -> dict[str, float]:
-    """The tensor cores wait for all of a sink's work, at the ends of `exposed` tiles. Nothing hides narrow stores."""
-    epilogue, elements = blocking.wiring.form.epilogue, blocking.tile[0] * blocking.tile[1]
-    cycles = exposed * elements / 128 * facts.epilogue_ops * _SINK_CYCLES
-    if store.kind == "direct" and epilogue.main and store.width * epilogue.main.dtype.bytes < _SECTOR_SHARE_BYTES:
-        cycles += waves * elements / store.width / 32 * _NARROW_STORE_CYCLES
-    return {"sinks": cycles / cost.CYCLES_PER_US} if epilogue.sinks else {}
+def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, float]:
+    """The tensor cores wait for all of a sink's work, at the ends of `exposed` tiles."""
+    instructions = exposed * blocking.tile[0] * blocking.tile[1] / 128 * facts.epilogue_ops
+    return {"sinks": instructions * _SINK_CYCLES / cost.CYCLES_PER_US} if blocking.wiring.form.epilogue.sinks else {}
 
 
 def _line_terms(blocking: Blocking, facts: Facts, steps: int) -> dict[str, float]:
