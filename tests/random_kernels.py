@@ -143,6 +143,21 @@ def matmul_and_reduction(random):
     return spec.text()
 
 
+def matmul_and_norm(random):
+    spec, dims = Spec(random, ["m", "n", "k"], 1 << 20), ["m", "n"]
+    spec.lines.append(f"let x = {spec.post_ops(_product(spec, [], ['m'], ['n'], ['k']), dims, 1)}")
+    norms = ["softmax(x over n)", "log_softmax(x over n)", "x - mean(x over n)", "x * rsqrt(var(x over n) + 1)"]
+    return _finish(spec, random.choice(norms), dims, random.random() < 0.3)
+
+
+def gated_matmul(random):
+    spec, dims = Spec(random, ["m", "n", "k"], 1 << 19), ["m", "n"]
+    shared, own = _operand_types(spec)
+    x, layout = spec.input(shared, ["m", "k"]), random.sample(["n", "k"], 2)
+    gate, up = (spec.post_ops(f"matmul({x}, {spec.input(own, layout, False)} over k)", dims, 1) for _ in range(2))
+    return _finish(spec, f"{gate} * {up}", dims, random.random() < 0.3)
+
+
 def convolution(random, is_mixed=False):
     rank = random.choice([1, 2, 2, 2, 3])
     image, taps, convolved = list("dhw"[-rank:]), list("trs"[-rank:]), list("opq"[-rank:])
@@ -217,7 +232,9 @@ def mixed_convolution(random):
 # By the shape of region that they are likely to have.
 KINDS = {
     "contraction": [matmul, plain_matmul, convolution],
-    "folding": [matmul_and_reduction],
+    "gated": [gated_matmul],
+    "spanning rows": [matmul_and_reduction],
+    "whole rows": [matmul_and_norm],
     "map": [elementwise],
     "reduction": [reduction],
 }

@@ -85,8 +85,8 @@ WHOLE_ROWS = {
         "m=30, n=21, k=16",
         "tile=64x32x16",
     ),
-    "an_unaligned_step_of_a_running_softmax": (
-        f"{XW}; out peak: f32[m] = max(old(peak), max(z over n)); out y: f16[m, n] = exp(z - peak)",
+    "abreast_and_unaligned": (
+        f"{XW}; out peak: f32[m] = max(z over n); out y: f16[m, n] = exp(z - peak)",
         "m=20, n=259, k=16",
         "tile=64x288x16",
     ),
