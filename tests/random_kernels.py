@@ -10,6 +10,8 @@ ALL_TYPES = list(DTYPES)
 EXTENTS = [1, 1, 2, 3, 4, 5, 7, 8, 8, 16, 16, 17, 24, 31, 32, 33, 40, 48, 64, 64, 65, 72, 96, 127, 128, 136, 200, 520]
 UNARY = ["relu", "abs", "tanh", "gelu_tanh", "logistic", "silu", "leaky_relu", "hardswish", "elu", "neg", "f16", "bf16"]
 REDUCTIONS = ["sum", "sum", "mean", "var", "norm2", "min", "max", "amax", "argmax", "argmin", "nanmax"]
+ROW_FORMS = ["softmax(x over {0})", "log_softmax(x over {0})", "x * rsqrt(mean(x * x over {0}) + 0.001)"]
+ROW_FORMS += ["(x - mean(x over {0})) * rsqrt(var(x over {0}) + 0.001)"]
 
 
 class Spec:
@@ -143,21 +145,6 @@ def matmul_and_reduction(random):
     return spec.text()
 
 
-def matmul_and_norm(random):
-    spec, dims = Spec(random, ["m", "n", "k"], 1 << 20), ["m", "n"]
-    spec.lines.append(f"let x = {spec.post_ops(_product(spec, [], ['m'], ['n'], ['k']), dims, 1)}")
-    norms = ["softmax(x over n)", "log_softmax(x over n)", "x - mean(x over n)", "x * rsqrt(var(x over n) + 1)"]
-    return _finish(spec, random.choice(norms), dims, random.random() < 0.3)
-
-
-def gated_matmul(random):
-    spec, dims = Spec(random, ["m", "n", "k"], 1 << 19), ["m", "n"]
-    shared, own = _operand_types(spec)
-    x, layout = spec.input(shared, ["m", "k"]), random.sample(["n", "k"], 2)
-    gate, up = (spec.post_ops(f"matmul({x}, {spec.input(own, layout, False)} over k)", dims, 1) for _ in range(2))
-    return _finish(spec, f"{gate} * {up}", dims, random.random() < 0.3)
-
-
 def convolution(random, is_mixed=False):
     rank = random.choice([1, 2, 2, 2, 3])
     image, taps, convolved = list("dhw"[-rank:]), list("trs"[-rank:]), list("opq"[-rank:])
@@ -211,9 +198,7 @@ def reduction(random):
     kept, axes = [dim for dim in dims if dim not in over], ", ".join(over)
     spec.lines.append(f"let x = {spec.post_ops(spec.input(random.choice(TYPES), dims), dims, 1)}")
     if random.random() < 0.4:
-        forms = ["softmax(x over {0})", "log_softmax(x over {0})", "x * rsqrt(mean(x * x over {0}) + 0.001)"]
-        forms += ["(x - mean(x over {0})) * rsqrt(var(x over {0}) + 0.001)"]
-        return _finish(spec, random.choice(forms).format(axes), dims, random.random() < 0.3)
+        return _finish(spec, random.choice(ROW_FORMS).format(axes), dims, random.random() < 0.3)
     name = random.choice(REDUCTIONS)
     if name.startswith("arg"):
         spec.output("s32", kept, f"{name}(x over {axes})")
@@ -229,12 +214,83 @@ def mixed_convolution(random):
     return convolution(random, is_mixed=True)
 
 
+def matmul_and_norm(random):
+    spec, dims = Spec(random, ["m", "n", "k"], 1 << 20), ["m", "n"]
+    spec.lines.append(f"let x = {spec.post_ops(_product(spec, [], ['m'], ['n'], ['k']), dims, 1)}")
+    return _finish(spec, random.choice(ROW_FORMS).format("n"), dims, random.random() < 0.3)
+
+
+def gated_matmul(random):
+    spec, dims = Spec(random, ["m", "n", "k"], 1 << 19), ["m", "n"]
+    shared, own = _operand_types(spec)
+    x, layout = spec.input(shared, ["m", "k"]), random.sample(["n", "k"], 2)
+    gate, up = (spec.post_ops(f"matmul({x}, {spec.input(own, layout, False)} over k)", dims, 1) for _ in range(2))
+    return _finish(spec, f"{gate} * {up}", dims, random.random() < 0.3)
+
+
+def _positions(spec, dims):
+    return spec.input(spec.random.choice(["s32", "s32", "s64", "u8"]), dims)
+
+
+def picks(random):
+    """Gathers, slices and masks in a map, a reduction or a product's operand."""
+    spec = Spec(random, ["t", "v", "d", "j"], 1 << 20)
+    table, ids = spec.input(random.choice(TYPES), ["v", "d"]), _positions(spec, ["t", *spec.some(["j"], 0.2)])
+    along = random.choice(["index(j)", "index(j) + 8", "size(d) - 1 - index(j)", "index(j) // 2", "index(j) - 3"])
+    spec.lines.append(f"let x = {spec.post_ops(table, ['v', 'd'], 1)}[v={ids}, d={along}]")
+    form = random.choice(["map", "reduction", "product"])
+    if form == "reduction":
+        keep = random.choice(["", " where index(j) <= index(t)", " where index(j) < "])
+        keep += _positions(spec, ["t"]) if keep.endswith("< ") else ""
+        return _finish(spec, f"{random.choice(['sum', 'mean', 'max', 'logsumexp'])}(x over j{keep})", ["t"])
+    if form == "product":
+        return _finish(spec, f"matmul(f16(x), {spec.input('f16', ['d', 'j'])} over j)", ["t", "d"])
+    return _finish(spec, "x", ["t", "j"])
+
+
+def scatter(random, adds=False):
+    others = list("bd"[random.randrange(3) :])
+    spec, dtype = Spec(random, ["t", "s", *others], 1 << 18), random.choice(["f32", "bf16", "s32"])
+    x, at = spec.input(dtype, ["t", *others], random.random() < 0.3), _positions(spec, ["t", *spec.some(others[:-1])])
+    if adds:
+        spec.lines += ["math atomic"] * (random.random() < 0.3)
+        return _finish(spec, f"scatter_sum({x}, {at} over t to s)", ["s", *others], random.random() < 0.3)
+    base = random.choice(["old(y)", "old(y)", "0"])
+    spec.lines.append(f"out y: {dtype}[{', '.join(['s', *others])}] = scatter({base}, {x}, {at} over t to s)")
+    return spec.text()
+
+
+def scatter_sum(random):
+    return scatter(random, adds=True)
+
+
+def running_sum(random):
+    dims = list("abc"[: random.randint(1, 3)])
+    spec = Spec(random, dims, 1 << 14)
+    x = spec.post_ops(spec.input(random.choice(TYPES), dims), dims, 1)
+    return _finish(spec, f"cumsum({x} over {random.choice(dims)})", dims, random.random() < 0.3)
+
+
+def top(random):
+    kept = list("ab"[: random.randrange(3)])
+    spec = Spec(random, [*kept, "e"], 1 << 11)
+    spec.settings["r"] = random.randint(min(1, spec.sizes["e"]), min(spec.sizes["e"], random.choice([4, 70, 600])))
+    x = spec.input(random.choice(TYPES), [*kept, "e"])
+    for dtype, name in random.sample([("f32", "topk"), ("s32", "argtopk")], random.randint(1, 2)):
+        spec.output(dtype, [*kept, "r"], f"{name}({x} over e to r)")
+    return spec.text()
+
+
 # By the shape of region that they are likely to have.
 KINDS = {
     "contraction": [matmul, plain_matmul, convolution],
     "gated": [gated_matmul],
     "spanning rows": [matmul_and_reduction],
     "whole rows": [matmul_and_norm],
-    "map": [elementwise],
+    "scatter": [scatter],
+    "scatter_sum": [scatter_sum],
+    "scan": [running_sum],
+    "top": [top],
+    "map": [elementwise, picks],
     "reduction": [reduction],
 }
