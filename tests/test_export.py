@@ -68,7 +68,7 @@ class Exported:
         for name, program in programs.items():
             listed = [problem.sizes for problem in library.problems if problem.program is program]
             variants = self.variants[name] = [x for t in targets for x in variants_of(program, listed, t, tuned=False)]
-            names = (variant.choice.instance.name for variant in variants)
+            names = (instance.name for variant in variants for instance in variant.choice.instances)
             source = kernel_source("lib", program, self.signatures[name], variants)
             parts.append(Part(source, {image_name(name): name.encode() + b"\0" for name in names}))
         files = files_of(Export("lib", targets), list(self.signatures.values()), parts)
@@ -91,8 +91,8 @@ class Exported:
 
     def record(self, image, entry, blocks, threads, shared_bytes, params):
         choices = (variant.choice for variants in self.variants.values() for variant in variants)
-        plan = next(choice.plan for choice in choices if choice.instance.name == image.decode())
-        launch = next(launch for launch in plan.launches if launch.entry == entry.decode())
+        pairs = (pair for choice in choices for pair in choice.launches)
+        launch = next(x for instance, x in pairs if (instance.name, x.entry) == (image.decode(), entry.decode()))
         content = ctypes.string_at(params, sum(field.bytes for field in launch.fields))
         self.launches.append((image.decode(), entry.decode(), blocks, threads, shared_bytes, content))
 
@@ -134,11 +134,11 @@ def python_launches(choice, sizes, addresses):
         lists = zip((m.extents, m.strides_bytes, m.box, m.lower, m.upper, m.steps), (5, 4, 5, 3, 3, 3), strict=True)
         return digest(MAP.pack(*head, *(x for items, count in lists for x in (*items, *[0] * count)[:count])))
 
-    def described(launch):
+    def described(instance, launch):
         content = bytes(pack_params(launch, arguments, values, encode))[: sum(field.bytes for field in launch.fields)]
-        return choice.instance.name, launch.entry, launch.blocks(values), launch.threads, launch.shared_bytes, content
+        return instance.name, launch.entry, launch.blocks(values), launch.threads, launch.shared_bytes, content
 
-    return [described(x) for x in choice.plan.launches if x.blocks(values)] if choice.plan.accepts(values) else None
+    return [described(*x) for x in choice.launches if x[1].blocks(values)] if choice.plan.accepts(values) else None
 
 
 @pytest.mark.parametrize("problem", LIBRARY.problems, ids=lambda problem: problem.name)

@@ -10,17 +10,20 @@ from kgen.engines.pins import pinned
 from kgen.engines.schedule import FUSE, Candidate
 from kgen.engines.select import Survey
 from kgen.errors import Error, Unsupported
+from kgen.model.graph import Concat, Load, Pick, Unfold, walk
 from kgen.model.problem import complete, geometry_values
 from kgen.model.program import Program
 from kgen.partition.memory import joined
 from kgen.partition.search import Search, choose
 from kgen.plan import Choice, Part, plan_values
-from kgen.symbolic import Values
+from kgen.symbolic import Values, ceil_div
 from kgen.tables.targets import Target
 
 _SCALES = (1 / 64, 1 / 8, 8)  # of the first dimension, which is usually the one that varies from call to call
 _GROWTHS = (1, 4, 32)  # of any dimension, for instances that take only so much of it
 _EXTREMES = (0, 1, 2, 16, 1009, (1 << 20) + 7, (1 << 29) + 11)
+_MANY_TAPS = 67  # a window of fewer gets an instance that is made for just those
+_PAST_32_BITS = 1 << 33
 _WIDE = {"offsets": "wide"}
 
 
@@ -75,7 +78,7 @@ def variants_of(program: Program, listed: Sequence[Values], target: Target, tune
     add(_calls(program, first, others, aligned), Tier.IRREGULAR)
     add(_calls(program, first, [{}], unaligned), Tier.IRREGULAR)
     probes = list(_probes(program, unaligned))
-    for call in (*probes[:1], *probes[-1:]):
+    for call in (*probes[:1], *probes[-1:], *(x for large in probes[-1:] for x in _against_picks(program, large))):
         with contextlib.suppress(Unsupported):
             variants.append(_most_general(program, target, call, probes))
     add(iter(probes), Tier.GENERAL)
@@ -118,8 +121,25 @@ def _probes(program: Program, addresses: Values) -> Iterator[_Call]:
     changes += [dict.fromkeys(pair, (1 << 16) + 1) for pair in itertools.combinations(program.free[:4], 2)]
     for stride, dilation, pad in ((1, 1, 0), (2, 1, 1), (2, 2, 0), (9, 1, 3), (1, 130, 130)):
         changes.append(geometry_values(rank, {"stride": stride, "dilation": dilation, "pad": pad}))
-    changes.append({name: 100_003 if len(base) <= 3 else 2 * base[name] + 1 for name in program.free})
+    large = {name: 100_003 if len(base) <= 3 else 2 * base[name] + 1 for name in program.free}
+    for window in (x for node in program.nodes if isinstance(node, Unfold) for x in node.windows):
+        large |= {dim: n for dim, n in ((window.tap, _MANY_TAPS), (window.image, 5 * _MANY_TAPS)) if dim in large}
+    changes.append(large)
     return _calls(program, base, changes, addresses)
+
+
+def _against_picks(program: Program, large: _Call) -> Iterator[_Call]:
+    """Calls that deny an instance a slice that stays inside, and then positions that fit 32 bits too."""
+    if not any(isinstance(node, Pick | Unfold | Concat) for node in program.nodes):
+        return
+    picks = (pair for node in program.nodes if isinstance(node, Pick) for pair in node.positions.items())
+    sliced = {dim for dim, position in picks if not any(isinstance(x, Load) for x in walk([position]))}
+    output = program.outputs[0]
+    for call in _calls(program, large.sizes, [dict.fromkeys(sliced & set(program.free), 2)], large.addresses):
+        yield call
+        factor = ceil_div(_PAST_32_BITS, max(1, output.span(call.sizes)))
+        huge = [{dim: call.sizes[dim] * factor} for dim in output.dims if dim in program.free]
+        yield from _calls(program, call.sizes, huge[:1], call.addresses)
 
 
 def _most_general(program: Program, target: Target, call: _Call, probes: Sequence[_Call]) -> Variant:
