@@ -134,6 +134,12 @@ def test_a_loss_works_out_the_picked_logit_apart(device):
     assert entries(choice) == ["reduce", "wgmma", "reduce"]
 
 
+@pytest.mark.parametrize("size", ["m=0, n=8, k=8", "m=8, n=0, k=8", "m=8, n=8, k=0"])
+@pytest.mark.parametrize("body", [SWIGLU, SOFTMAX, SPANNING["logsumexp"]], ids=["gated", "whole", "spanning"])
+def test_an_empty_dimension_is_no_obstacle(device, body, size):
+    check(device, kernel(body, size), edges=False)
+
+
 def test_tiles_that_hold_only_infinities_keep_the_logsumexp_right(device):
     body = f"{XW}; bias: f32[m, n]; out y: f32[m] = logsumexp(z + bias over n)"
     ((problem, choice),) = choices(kernel(body, "m=4, n=40, k=16", "tile=64x16x16"))

@@ -85,7 +85,7 @@ def _shapes(facts: Facts, request: Request, narrowest: int) -> Iterator[tuple[Tr
             menu = [t for t in grids if facts.target.lanes <= math.prod(t) <= 256] or [(1, 1, facts.target.lanes)]
             yield from ((tile, threads) for threads in request.options("threads", menu))
         return
-    m, n, k = map(power_of_two, (facts.m, facts.n, facts.k))
+    m, n, k = map(power_of_two, (facts.m, max(facts.n, narrowest), facts.k))
     run = max(layout.width if layout.k_major else 1 for layout in (facts.a, facts.b))
     rows = {min(m, x) for x in ((1, 4) if facts.a.k_major else (facts.a.width, 4))} | ({m} if m <= 8 else set())
     columns = {min(n, x) for x in ((1, 4) if facts.b.k_major else (facts.b.width, 4))} | ({n} if n <= 8 else set())
