@@ -308,6 +308,13 @@ def test_a_graph(name):
     agree(body, peer, **(given[0] if given else {}))
 
 
+def test_a_gradient_has_a_gradient():
+    problem = problem_of("x: f64[n]; b: f64[n]; a: f64 = 1; out y: f64[n] = sin(x) + a * b; size n=1")
+    second = derived(gradient(problem.program, ["x"]), "x")
+    found = evaluated(second.program, second.sizes, {"x": [0.5], "dy": [2], "ddx": [3]})
+    assert found["dx_"] == pytest.approx(-6 * math.sin(0.5))
+
+
 def test_what_a_mask_leaves_out_may_be_nan():
     backward = derived(problem_of("x: f32[n]; out y: f32[] = sum(sqrt(x) over n where index(n) < 1); size n=3").program)
     assert evaluated(backward.program, backward.sizes, {"x": [4, NAN, -1], "dy": 2})["dx"].tolist() == [0.5, 0, 0]
@@ -338,6 +345,7 @@ def test_only_what_is_wanted_is_computed_and_the_signature_stays():
         ("a", "a has no gradient: it is a scalar"),
         ("c", "c has no gradient: it reaches the outputs only through integers"),
         ("y", "k reads no input called y"),
+        (["x"], "must be a str, not list"),
     ],
 )
 def test_what_has_no_gradient_says_so(name, message):

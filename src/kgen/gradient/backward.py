@@ -46,10 +46,9 @@ def checked(program: Program, origin: Program) -> Program:
 
     Its origin's values stay in it, idle, so that it takes the same inputs and sizes however few of them it needs.
     """
-    idle = [(tensor.name, node) for tensor, node in zip(origin.outputs, origin.results, strict=True)]
-    idle += [(t.name, load(t)) for t in program.inputs if t.name not in origin.loaded]
+    idle = (*origin.results, *origin.idle, *map(load, program.inputs))
     try:
-        (result,) = check_family(write(program, idle))
+        (result,) = check_family(write(replace(program, idle=idle)))
     except Error as error:
         raise Unsupported(f"{program.name} cannot be derived: {error.cause}", program.kernel.at, error.hint) from None
     known, kernel = {*keywords_of(result), *(t.name for t in result.inputs if not t.dtype.is_float)}, result.kernel
@@ -88,8 +87,10 @@ def _no_gradient(program: Program, name: str) -> Error:
         return Error(
             f"{name} has no gradient: it is a scalar", hint=f"declare it as a tensor: {name}: {scalar.dtype}[]"
         )
+    if not isinstance(name, str):
+        return Error(f"an input's name must be a str, not {type(name).__name__}", hint='write gradient("x", "w")')
     if name not in program.loaded:
-        return Error(f"{program.name} reads no input called {name}", hint=suggest(str(name), sources(program)))
+        return Error(f"{program.name} reads no input called {name}", hint=suggest(name, sources(program)))
     dtype = program.tensors[name].dtype
     why = "it reaches the outputs only through" if dtype.is_float and not dtype.is_packed else ""
     cause = f"{why} integers, positions or comparisons" if why else f"it is {dtype}"

@@ -10,7 +10,7 @@ from kgen.lang.expressions import GraphBuilder, check_depth
 from kgen.lang.family import expand
 from kgen.lang.scope import Scope
 from kgen.model import syntax
-from kgen.model.graph import Extent, Load, Node, walk, windows_in
+from kgen.model.graph import Extent, Load, Node, walk
 from kgen.model.problem import MAX_ELEMENTS, scalar_value
 from kgen.model.program import GEOMETRY, Program, Scalar, Tensor
 from kgen.model.relations import Relations, variables
@@ -56,7 +56,7 @@ def _check(kernel: syntax.Kernel) -> Program:
         _math(kernel),
         _relations(kernel, [*tensors, *outputs.values()], builder.scope, results + idle),
         {node: name for name, node in builder.values.items()},
-        windows_in(walk(idle)),
+        tuple(idle),
     )
     _check_settings_differ(program)
     return program

@@ -16,7 +16,7 @@ from kgen.lang.checker import IDLE
 from kgen.lang.expressions import GraphBuilder
 from kgen.lang.spelling import Speller, chained, index, spatial_dims
 from kgen.model import build, syntax
-from kgen.model.graph import Apply, Cast, Collective, Const, Dims, Node, Product, walk
+from kgen.model.graph import Apply, Cast, Collective, Const, Dims, Load, Node, Product, walk
 from kgen.model.program import Program, Scalar, Tensor
 from kgen.model.syntax import Call, Expr, Name, Number, parts_of
 from kgen.tables.dtypes import BOOL
@@ -24,16 +24,12 @@ from kgen.tables.dtypes import BOOL
 _MOST_OPERATIONS = 12  # in one statement, which then mostly fits a line
 
 
-def write(program: Program, idle: Sequence[tuple[str, Node]] = ()) -> syntax.Kernel:
-    """All but operands, values and math modes stays as `program.kernel` has it, and so does the order of its inputs.
-
-    The `idle` values are written too, each under a name, for the inputs that they mention and for what they say of
-    the sizes.
-    """
+def write(program: Program) -> syntax.Kernel:
+    """All but operands, values and math modes stays as `program.kernel` has it, and so does the order of its inputs."""
     declared = {operand.name: operand for operand in program.kernel.inputs}
     inputs = {t.name: syntax.Input(t.name, t.dtype.name, t.axes) for t in program.inputs}
     inputs |= {s.name: syntax.Input(s.name, s.dtype.name, None, s.default) for s in program.scalars}
-    lets, outputs = _Writer(program, idle).statements()
+    lets, outputs = _Writer(program).statements()
     return replace(
         program.kernel,
         inputs=tuple(inputs[name] for name in dict.fromkeys([*declared, *inputs]) if name in inputs),
@@ -75,12 +71,12 @@ class _Spelled:
 
 
 class _Writer:
-    def __init__(self, program: Program, idle: Sequence[tuple[str, Node]]) -> None:
+    def __init__(self, program: Program) -> None:
         self._program, self._speller, self._reader = program, Speller(program), _Reader(program)
         self._read = self._reader.scope.build
-        self._nodes = walk([*program.results, *(node for _, node in idle)])
+        self._nodes = walk([*program.results, *program.idle])
         used = {*program.results, *(arg for node in self._nodes for arg in node.args)}
-        self._idle = {node: name for name, node in idle if node not in used}
+        self._idle = [node for node in dict.fromkeys(program.idle) if node not in used]
         self._taken = {*program.tensors, *(scalar.name for scalar in program.scalars), *CONSTANTS}
         self._spelled: dict[Node, _Spelled] = {}
         self._lets: list[syntax.Let] = []
@@ -99,7 +95,7 @@ class _Writer:
                     self._spelled[node] = _Spelled(name, name)
             if not tensors and uses[node] and self._deserves_name(node, uses[node]):
                 self._name(node)
-        idle = [syntax.Let(self._new(IDLE + name), self._spelled[node].exact) for node, name in self._idle.items()]
+        idle = [syntax.Let(self._idle_name(node), self._spelled[node].exact) for node in self._idle]
         lets = _used(self._lets, [*(out.value for out in outputs.values()), *(let.value for let in idle)])
         return (*lets, *idle), tuple(outputs[tensor] for tensor in self._program.outputs)
 
@@ -127,6 +123,10 @@ class _Writer:
         value = self._spelled[node].exact if isinstance(node, Cast) else self._spelled[node].plain
         self._lets.append(syntax.Let(name, value))
         self._spelled[node] = self._with_exact(self._reader.remember(Name(name), self._read(value)), node)
+
+    def _idle_name(self, node: Node) -> str:
+        name = node.tensor if isinstance(node, Load) else self._program.labels.get(node, "")
+        return self._new(IDLE + name.removeprefix(IDLE))
 
     def _new(self, wanted: str) -> str:
         self._taken.add(name := unused_name(wanted, self._taken))

@@ -245,11 +245,6 @@ def rewrite(
     return tuple(rebuilt[root] for root in roots)
 
 
-def windows_in(nodes: Iterable[Node]) -> tuple[tuple[Window, ...], ...]:
-    """Those of each node that has some."""
-    return tuple(node.windows for node in nodes if isinstance(node, Product | Unfold) and node.windows)
-
-
 def uncast(node: Node) -> Node:
     """The node beneath any casts that lose nothing."""
     while isinstance(node, Cast) and node.dtype.holds(node.args[0].dtype):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from kgen.model import syntax
-from kgen.model.graph import Load, Node, Product, Window, walk, windows_in
+from kgen.model.graph import Load, Node, Product, Unfold, Window, walk
 from kgen.model.relations import Relations, Rule, Solution, solve
 from kgen.symbolic import ONE, Int, lift, minimum, product, total, var
 from kgen.tables.dtypes import DType
@@ -90,11 +90,11 @@ class Program:
     math: frozenset[str]
     relations: Relations
     labels: Mapping[Node, str] = field(default_factory=dict)  # what the user calls a value: a `let` or an output
-    idle_windows: tuple[tuple[Window, ...], ...] = ()  # of the values that are checked, and not computed
+    idle: tuple[Node, ...] = ()  # values that are not computed, though their inputs and windows count
 
     def __getstate__(self) -> dict[str, Any]:
         """Arguments first, so that pickling never has to recurse down a deep graph."""
-        return {"nodes": self.nodes} | {f.name: getattr(self, f.name) for f in fields(self)} | {"labels": {}}
+        return {"_checked": self._checked} | {f.name: getattr(self, f.name) for f in fields(self)} | {"labels": {}}
 
     @property
     def name(self) -> str:
@@ -127,16 +127,20 @@ class Program:
         return tuple(walk(self.results))
 
     @cached_property
+    def _checked(self) -> list[Node]:
+        return walk([*self.results, *self.idle])
+
+    @cached_property
     def products(self) -> tuple[Product, ...]:
         return tuple(node for node in self.nodes if isinstance(node, Product))
 
     @cached_property
     def windows(self) -> tuple[Window, ...]:
-        return tuple(dict.fromkeys(window for windows in self._sliding for window in windows))
+        return tuple(dict.fromkeys(window for node in self._sliding for window in node.windows))
 
     @cached_property
-    def _sliding(self) -> tuple[tuple[Window, ...], ...]:
-        return windows_in(self.nodes) + self.idle_windows
+    def _sliding(self) -> list[Product | Unfold]:
+        return [node for node in self._checked if isinstance(node, Product | Unfold) and node.windows]
 
     @cached_property
     def open_geometry(self) -> Mapping[str, tuple[str, Window]]:
@@ -157,8 +161,8 @@ class Program:
     def spatial_rank(self) -> int:
         """How many axes those settings have."""
         is_open = self.open_geometry.__contains__
-        followers = (x for x in self._sliding if any(is_open(v.name) for v in vars(x[0].geometry).values()))
-        return max(map(len, followers), default=0)
+        followers = (x for x in self._sliding if any(is_open(v.name) for v in vars(x.windows[0].geometry).values()))
+        return max((len(node.windows) for node in followers), default=0)
 
     @property
     def stride_names(self) -> tuple[str, ...]:

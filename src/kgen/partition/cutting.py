@@ -170,7 +170,7 @@ class _Cutter:
         loaded = {node.tensor for node in walk(results) if isinstance(node, Load)}
         known = (*self._program.tensors.values(), *self.temporaries)
         inputs = tuple(tensor for tensor in known if tensor.name in loaded and tensor not in stores)
-        program = replace(self._program, inputs=inputs, outputs=tuple(stores), results=results, idle_windows=())
+        program = replace(self._program, inputs=inputs, outputs=tuple(stores), results=results, idle=())
         self.regions.append(Region(shape, _with_own_relations(program)))
         self.pending = {tensor: node for tensor, node in self.pending.items() if tensor not in stores}
 
