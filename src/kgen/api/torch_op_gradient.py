@@ -6,6 +6,7 @@ uses them without being traced.
 """
 
 import ast
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,9 +27,11 @@ def add_gradient(op: Any, name: str, schema: str, program: Program, sizes: Mappi
     name = f"{_NAMESPACE}::{own_name}"
     passes = _Passes(name, program, sizes, torch._C.parse_schema(f"op{schema}").arguments[len(program.inputs) :])
     op.register_autograd(passes.backward, setup_context=passes.keep if program.scalars else passes.keep_plainly)
-    torch.library.define(f"{name}_recorded", schema)
-    torch.library.impl(f"{name}_recorded", "CompositeImplicitAutograd", passes.record)
-    composite, original = getattr(getattr(torch.ops, _NAMESPACE), f"{own_name}_recorded").default, type(op)
+    # PyTorch's cache knows an op only by its name, and what is stored changes when a spec is edited.
+    suffix = f"recorded_{hashlib.sha256(repr(program.kernel).encode()).hexdigest()[:8]}"
+    torch.library.define(f"{name}_{suffix}", schema)
+    torch.library.impl(f"{name}_{suffix}", "CompositeImplicitAutograd", passes.record)
+    composite, original = getattr(getattr(torch.ops, _NAMESPACE), f"{own_name}_{suffix}").default, type(op)
 
     def call(self: Any, /, *arrays: Any, **values: Any) -> Any:
         if self.is_derived and torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arrays):
