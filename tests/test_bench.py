@@ -1,5 +1,6 @@
 """What `kgen bench` makes of a build's results."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -80,6 +81,22 @@ def test_a_refusal_is_recorded_apart_from_the_timed_peers(monkeypatch):
     for result in (rows[0], *rows[0]["runs"]):
         assert (result["status"], result["peers"], result["refusals"]) == ("passed", [timed], [refusal])
     assert list(describe_refusals(rows)) == ["cublasLtMatmul was passed over on 3 of 3 problems: no"]
+
+
+def test_the_tables_of_models_take_the_best_peer_and_add_up_the_parts(tmp_path, capsys):
+    def row(kernel, time_us, repeat=1):
+        times = {"whole": 30, "compiled": 20, "copy": 1}
+        peers = [{"role": role, "calls": "", "time_us": time} for role, time in times.items()]
+        fields = {"status": "passed", "same_as": None, "floor_us": 5, "peer": "PyTorch", "peer_us": 30, "peers": peers}
+        return {"name": kernel, "kernel": kernel, "time_us": time_us, "repeat": repeat, **fields}
+
+    files = {"models-compiled-graphs": [row("whole_bert", 10)], "parts": [row("bert_a", 4, 2), row("bert_b", 3)]}
+    for name, rows in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps({"problems": rows}))
+    runpy.run_path(str(ROOT / "benchmarks" / "figures.py"))["main"](tmp_path)
+    printed = capsys.readouterr().out
+    assert "as one kernel | PyTorch, eager or compiled | 1 | **2.00**" in printed
+    assert "| `whole_bert` | as separate kernels | 10.0 | 11.0 | 1.10 |" in printed
 
 
 def test_the_script_makes_every_row_of_the_published_table():

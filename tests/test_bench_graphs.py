@@ -6,11 +6,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from test_bench_peers import operands_and_answers, without_inductor  # noqa: E402
+from test_bench_peers import later_is_faster, library, operands_and_answers, without_inductor  # noqa: E402, F401
 
-from kgen.bench import agreement, attention  # noqa: E402
+from kgen.bench import agreement, attention, cublaslt  # noqa: E402
 from kgen.bench.eager import Eager  # noqa: E402
-from kgen.bench.peers import Refusal, peers_of, plain_rules  # noqa: E402
+from kgen.bench.peers import Refusal, configure, peers_of, plain_rules  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -110,14 +110,16 @@ ATTENTION = [
 ]
 
 
-def checked_peers(body, modes=()):
+def checked_peers(body, modes=(), heats=None, place="cpu"):
     problem, tensors, answers = operands_and_answers(body)
+    tensors, answers = {name: x.to(place) for name, x in tensors.items()}, [x.to(place) for x in answers]
     program, arguments = problem.program, (problem.program, problem.sizes, problem.scalars)
 
     def fresh():
         return {name: tensor.clone() for name, tensor in tensors.items()}
 
-    peers = [peer for peer in peers_of(*arguments, fresh(), modes) if peer.role != "bare"]
+    configure(program)
+    peers = [peer for peer in peers_of(*arguments, fresh(), modes, heats) if peer.role != "bare"]
     assert [peer for peer in peers if isinstance(peer, Refusal)] == [], peers
     untied = functools.partial(agreement.untied, Eager(*arguments, tensors, plain_rules()))
     for peer in peers:
@@ -146,6 +148,18 @@ def test_the_compiler_gets_the_same_work(uncompiled, index):
 @pytest.mark.parametrize(("names", "body"), ATTENTION)
 def test_attention_is_raced_by_all_that_can_do_it(uncompiled, names, body):
     assert [peer.name for peer in checked_peers(body)] == names
+
+
+@pytest.mark.usefixtures("library")
+def test_each_of_several_products_goes_to_cublaslt():
+    peers = checked_peers(INDICES[-2][1], heats=cublaslt.Heats(2, later_is_faster))
+    assert [peer.calls for peer in peers] == ["mm", "cublasLtMatmul"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("body", [body for _, body in INDICES + ATTENTION[:2]])
+def test_every_peer_agrees_on_the_gpu(body):
+    assert checked_peers(body, place="cuda")
 
 
 def test_many_scores_are_never_held(monkeypatch):
