@@ -107,9 +107,10 @@ class _Picker:
         if not isinstance(whole, Pick) or whole is x or isinstance(x, Load) or not self._pays(whole):
             return whole
         moved = self._at(x, whole.positions)
-        tests = [
-            test for dim, at in whole.positions.items() if not self._is_inside(at, dim) for test in inside(at, dim)
-        ]
+        # A position that a pick hands on to its own source is tested there.
+        handed = set(x.args[0].dims) - set(x.picked) if isinstance(x, Pick) else set()
+        unsure = {dim: at for dim, at in whole.positions.items() if dim not in handed and not self._is_inside(at, dim)}
+        tests = [test for dim, at in unsure.items() for test in inside(at, dim)]
         return _where(tests, moved, build.literal(0)) if tests else moved
 
     def _pays(self, pick: Pick) -> bool:
