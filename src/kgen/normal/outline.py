@@ -22,6 +22,8 @@ class Claim:
     order: Dims = ()  # of the dimensions of a temporary that it stores, if that matters
     takes_outputs: bool = False  # it writes every output that is left, whatever its dimensions
     fuses: bool = False  # it owns more than its anchor, which `fuse=no` forbids
+    runs_at: Node | None = None  # a later anchor of its own, if it reads what the anchors before that one give
+    insists: bool = False  # if an engine takes it, it wins whatever the estimates: the others need far more memory
 
 
 class Outline:

@@ -128,7 +128,11 @@ class Search:
         for anchor in offers:
             for number in range(1, len(offers[anchor])):
                 trial = _cut(outline, offers, {**taken, anchor: number}, every)
-                if self._estimate_us(trial, pins) < self._estimate_us(best, pins):
+                shape, claim = offers[anchor][number]
+                to_beat = math.inf if claim.insists and anchor not in taken else self._estimate_us(best, pins)
+                # If nothing obeys the pins, the refusal should come from the engine that they name.
+                is_named = to_beat == math.inf and any(x.name == pins.get("engine") for x in SHAPES[shape].engines)
+                if self._estimate_us(trial, pins) < to_beat or (is_named and anchor not in taken):
                     best, taken[anchor] = trial, number
         if best.fuses or wanted != "yes":
             yield best
@@ -159,13 +163,14 @@ class Search:
 
 def _cut(outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _Offers | None = None) -> Cover:
     """A claim that reaches into an earlier one gives way to its anchor's plainest."""
-    claims: list[tuple[str, Claim]] = []
+    claims: dict[Node, tuple[str, Claim]] = {}
     owned: set[Node] = set()
     for anchor in (anchor for anchor in outline.anchors if anchor not in owned):
         shape, claim = offers[anchor][taken.get(anchor, 0)]
-        claims.append((every or offers)[anchor][0] if claim.owned & owned else (shape, claim))
-        owned |= claims[-1][1].owned
-    return cut(outline, claims)
+        shape, claim = (every or offers)[anchor][0] if claim.owned & owned else (shape, claim)
+        claims[claim.runs_at or anchor] = shape, claim
+        owned |= claim.owned
+    return cut(outline, [claims[anchor] for anchor in outline.anchors if anchor in claims])
 
 
 def _warn_stale(entry: Entry, refusal: Unsupported) -> None:
