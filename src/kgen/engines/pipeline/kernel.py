@@ -10,7 +10,7 @@ from kgen.engines.pipeline.roles import Roles
 from kgen.engines.pipeline.sinks import SinkCode, Store
 from kgen.engines.pipeline.tma import TmaLoad
 from kgen.plan import SM_COUNT
-from kgen.symbolic import minimum
+from kgen.symbolic import Int, minimum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +26,13 @@ class PipelineCode(KernelCode):
     sinks: list[SinkCode]
 
 
+def hop_of(jobs: Int, cluster: int, resident_blocks: int) -> Int:
+    """How many jobs run at once: as many as the SMs hold, unless there are fewer."""
+    return minimum(jobs, SM_COUNT * resident_blocks // cluster)
+
+
 def launch(draft: Draft, name: str, code: PipelineCode, params: Params) -> None:
-    """A block for each SM, unless there are fewer tiles."""
     jobs, cluster = code.order.most_jobs, code.roles.cluster
     draft.require([jobs.at_most(INDEX_LIMIT)])
-    blocks, threads = minimum(jobs, SM_COUNT // cluster) * cluster, code.roles.threads
+    blocks, threads = hop_of(jobs, cluster, code.resident_blocks) * cluster, code.roles.threads
     draft.launch(name, code, params, blocks=blocks, threads=threads, shared_bytes=code.layout.bytes, cluster=cluster)

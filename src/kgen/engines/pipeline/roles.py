@@ -16,6 +16,7 @@ class Roles:
     abreast: bool = False  # the consumers share a tile that spans whole rows by its columns, and not by its rows
     cluster: int = 1  # blocks that take neighbouring rows, and share the loads of some slots
     gathers: bool = False  # a whole warpgroup produces, and not one thread
+    warp_produces: bool = False  # or else a whole warp does, whose leader issues TMA
     producer_registers: int = 40
 
     @property
@@ -44,5 +45,8 @@ class Roles:
 
     @property
     def consumer_registers(self) -> int:
-        share = (_REGISTER_FILE - self.producer_registers) // max(2, self.consumers)
+        # A block starts with the same whole granules for each warpgroup.
+        consumers = max(2, self.consumers)
+        block = _REGISTER_FILE - _REGISTER_FILE % ((consumers + 1) * _REGISTER_GRANULE)
+        share = (block - self.producer_registers) // consumers
         return share - share % _REGISTER_GRANULE
