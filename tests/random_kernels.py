@@ -206,6 +206,37 @@ def reduction(random):
     return _finish(spec, f"{name}(x over {axes})", kept)
 
 
+def _position(spec, depth):
+    random = spec.random
+    if not depth:
+        loaded = random.random() < 0.15 and spec.input(random.choice(["s8", "s32"]), spec.some(list("bij")))
+        return loaded or random.choice(["index(i)", "index(j)", "index(i)", "index(j)", "size(j)", "7", "40"])
+    forms = ["({} + {})", "({} - {})", "({} * {})", "({} // 24)", "({} % 50)", "abs({} - {})", "min({}, {})", "(-{})"]
+    form = random.choice(forms)
+    return form.format(*(_position(spec, random.randrange(depth)) for _ in range(form.count("{}"))))
+
+
+def _mask(spec, depth=2):
+    random = spec.random
+    if depth and random.random() < 0.5:
+        form = random.choice(["({} and {})", "({} or {})", "not({})"])
+        return form.format(*(_mask(spec, depth - 1) for _ in range(form.count("{}"))))
+    test = random.choice(["<", "<=", ">", ">=", "==", "!="])
+    return f"({_position(spec, random.randint(0, 2))} {test} {_position(spec, random.randint(0, 2))})"
+
+
+def attention(random):
+    spec = Spec(random, list("bu"), 6)
+    spec.sizes = {dim: min(extent, 3) for dim, extent in spec.sizes.items()}
+    spec.sizes |= {dim: random.choice([1, 5, 33, 64, 100, 150]) for dim in "ij"}
+    spec.sizes |= {dim: random.choice([3, 8, 16, 16, 24, 40]) for dim in "de"}
+    dtype, shuffled = random.choice(["f16", "bf16"] * 3 + ["f32"]), random.random() < 0.2
+    q, k, v = (spec.input(dtype, list(dims), shuffled) for dims in ("buid", "bjd", "bje"))
+    logit = spec.post_ops(f"matmul({q}, {k} over d) * 0.25", list("bij"), 1)
+    keep = f" where {_mask(spec)}" if random.random() < 0.8 else ""
+    return _finish(spec, f"matmul({dtype}(softmax({logit} over j{keep})), {v} over j)", list("buie"), shuffled)
+
+
 def mixed_matmul(random):
     return matmul(random, is_mixed=True)
 
@@ -283,6 +314,7 @@ def top(random):
 
 # By the shape of region that they are likely to have.
 KINDS = {
+    "attention": [attention],
     "contraction": [matmul, plain_matmul, convolution],
     "gated": [gated_matmul],
     "spanning rows": [matmul_and_reduction],

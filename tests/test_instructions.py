@@ -44,7 +44,7 @@ def test_the_emulator_gives_the_bits_that_were_recorded_on_the_card(name):
 
 def test_every_wrapper_of_an_instruction_has_a_probe():
     """Those that approximate are held to their bounds by the tests of functions instead."""
-    approximate = {"fast_exp", "fast_reciprocal"}
+    approximate = {"fast_exp", "power_of_two", "fast_reciprocal"}
     text = "".join(path.read_text() for path in (ROOT / "templates/wrappers/cuda").glob("*.cuh"))
     everything = source(Instance("all", "", HOPPER, " ".join(re.findall(r"\w+", text))))
     with_asm = (definition for definition in everything.split("\n\n") if re.search(r"\basm\b", definition))

@@ -1,0 +1,87 @@
+"""How TMA copies q, k and v: a block at a time, or if keys are picked through a table, in pieces of pages."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kgen.engines.attention.writing import Writer
+from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, tensor_map
+from kgen.normal.attention import Attention
+from kgen.normal.contraction import Operand
+from kgen.normal.loops import Access, Affine, Group, Lookup, Loop
+from kgen.symbolic import ZERO, Int
+
+_LEAST_PIECE = 8  # lines, after which the swizzle repeats
+
+
+@dataclass(frozen=True)
+class Load(TmaLoad):
+    find: Sequence[str] = ()  # with pages, the body of `find_<slot>(p, tile, first)`, which gives each lane a piece
+
+
+@dataclass(frozen=True)
+class Source:
+    access: Access
+    axes: list[Group]  # the channels, the rows, the pages if there are any, and the batch
+    page: Lookup | None
+
+    @property
+    def conditions(self) -> list[Int]:
+        whole_pieces = [self.axes[1][0].extent.multiple_of(_LEAST_PIECE)] if self.page else []
+        return [*map_conditions(self.access, self.axes), *whole_pieces]
+
+    def load(self, writer: Writer, slot: Slot) -> Load:
+        indices, params = writer.indices("batch", "n"), writer.params
+        height, (within,) = slot.lines, self.axes[1] or (None,)
+        if self.page and within:
+            height = math.gcd(height, within.extent(writer.draft.values))
+            writer.draft.require([within.extent.multiple_of(height)])
+        box = slot.line_elements, height
+        name = params.tensor_map(slot.name, tensor_map(self.access, self.axes, box, slot.line_bytes, slot.dtype))
+        at = ["line", "page"] if self.page else ["k"]
+        at += [indices.name(loop) for (loop,) in self.axes[1 + len(at) :]]
+        batch = ["const int batch = tile.batch;", *indices.split("batch")]
+        boxes = [slot.load(name, box, [str(box * slot.line_elements), *at]) for box in range(slot.boxes)]
+        if not (self.page and within):
+            return Load(slot, name, batch + boxes)
+        pieces = [
+            f"UNROLL for (int piece = 0; piece < {slot.lines // height}; ++piece, to += {height * slot.line_bytes}) {{",
+            "  const int line = shuffle(k.line, piece), page = shuffle(k.page, piece);",
+            "  if (!is_leader()) continue;",
+            *(f"  {line}" for line in boxes),
+            "}",
+        ]
+        found, (page,) = writer.positions(indices, [self.page])
+        find = [
+            f"first += minimum(thread_index() % 32, {slot.lines // height - 1}) * {height};",
+            f"const int n = minimum(first, {writer.extent('n')} - {height});",
+            *dict.fromkeys([*batch, *indices.split("n"), *found]),
+            f"const {self.page.position.dtype} page = {page};",
+            f"const bool exists = n == first & is_inside(page, {params.count('pages', self.page.limit)});",
+            f"return {{{indices.name(within)}, exists ? int(page) : -1}};",
+        ]
+        return Load(slot, name, batch + pieces, k_type="Piece", find=find)
+
+
+def sources(form: Attention) -> list[Source]:
+    """Of those of q, k and v that TMA might copy."""
+    operands = ((form.q, form.d, form.m), (form.k, form.d, form.n), (form.v, form.e, form.n))
+    return list(filter(None, (_source(form, *x) for x in operands)))
+
+
+def _source(form: Attention, operand: Operand, channels: Group, rows: Group) -> Source | None:
+    access = operand.loads.get(operand.value)
+    if not access or access.counts or access.dtype != operand.dtype:
+        return None
+    offset = access.base or access.offset
+    batch: list[Group] = [(loop,) for loop in form.batch if offset.along(loop) != ZERO]
+    if not access.lookups:
+        return Source(access, [channels, rows, *batch], None)
+    page, *others = access.lookups
+    if others or rows is not form.n or not set(page.loops) <= {*form.batch, *rows[:-1]}:
+        return None
+    if not rows or any(offset.along(loop) != ZERO for loop in rows[:-1]):
+        return None
+    pages = Loop(page.limit)
+    pool = replace(access, offset=offset + Affine({pages: page.stride}), lookups=(), base=None)
+    return Source(pool, [channels, rows[-1:], (pages,), *batch], page)

@@ -1,0 +1,10 @@
+INLINE f32 power_of_two(f32 x) { return flush_subnormal(__builtin_exp2f(x)); }
+
+INLINE u32 lanes_where(bool holds) {
+  const int lane = thread_index() % {{ target.lanes }};
+  u32 bits = lane < 32 ? u32(holds) << lane : 0;
+  for (int mask = 1; mask < {{ target.lanes }}; mask *= 2) bits |= shuffle_xor(bits, mask);
+  return bits;
+}
+
+INLINE int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
