@@ -117,6 +117,16 @@ def test_a_region_has_the_instance_that_it_would_have_alone():
     assert choices(CHAIN)[0][1].instances == alone.instances
 
 
+def test_a_renamed_value_is_read_as_it_would_be_under_its_own_names():
+    def instances(renaming):
+        return choices(f"""kernel k {{
+            x: f16[b, i, k]; w: f16[n, k]; let h = f16(softmax(x over k))
+            out y: f16[b, {renaming[-1]}, n] = matmul(h[{renaming}], w); size b=32, i=100, n=512, k=512
+        }}""")[0][1].instances
+
+    assert instances("i to j") == instances("i to i")
+
+
 BLOCK = """kernel residual_block {
     x: f16[n, h, w, c]; f1: f16[k, r, s, c]; f2: f16[o, r, s, k]
     let a = f16(relu(conv(x, f1, pad=1 over r, s, c to p, q)))

@@ -11,7 +11,7 @@ from kgen.model.program import Program
 from kgen.normal.expansion import inside
 from kgen.normal.loops import NO_BUFFER, Access, Affine, Dimensions, Lookup, dense_access
 from kgen.normal.precision import holders, narrowed_integers
-from kgen.symbolic import ONE, ZERO, Int, Values, lift
+from kgen.symbolic import ONE, ZERO, Int, Values, lift, var
 from kgen.tables.dtypes import S32, S64
 
 
@@ -40,6 +40,7 @@ def addressed(
 class _Finder:
     def __init__(self, program: Program, dimensions: Dimensions, sizes: Values) -> None:
         self._tensors, self._dimensions, self._sizes = program.tensors, dimensions, sizes
+        self._leaders = {dim: size.name for dim, size in program.derived.items() if size.op == "var"}
         self._picks: dict[Node, Access] = {}
         self._inside_tests: dict[Node, set[Node]] = {}  # that say, all together, that a pick finds its element
         self.conditions = list(dimensions.conditions)
@@ -67,7 +68,7 @@ class _Finder:
         """A position that the loops alone decide, and that stays inside, costs nothing: it is part of the offset."""
         source = pick.args[0]
         assert isinstance(source, Load)
-        whole, loops = self._access(source), self._dimensions.loops
+        whole, loops = self._renamed(self._access(source), pick), self._dimensions.loops
         picked = self._dimensions.group(pick.picked)
         offset = Affine({loop: x for loop, x in whole.offset.coefficients.items() if loop not in picked})
         lookups = []
@@ -85,6 +86,17 @@ class _Finder:
         tests = (test for dim, position in pick.positions.items() for test in inside(position, dim))
         self._inside_tests[leaf] = set(rewrite(tests, self.with_constants))
         return leaf
+
+    def _renamed(self, access: Access, pick: Pick) -> Access:
+        """With its strides in terms of the new names, so that loops merge as they would have under the old ones."""
+        extent, known = self._dimensions.extent, {}
+        for dim, position in pick.positions.items():
+            new = position.dims[0] if isinstance(position, Index) else dim
+            if new != dim and self._leaders.get(new, new) == self._leaders.get(dim, dim):
+                self.conditions.append(var(dim).equals(var(new)))
+                known[dim] = extent(new)
+        strides = {loop: stride.substitute(known) for loop, stride in access.offset.coefficients.items()}
+        return replace(access, offset=Affine(strides), span=access.span.substitute(known))
 
     def _leaf(self, like: Node, access: Access) -> Node:
         leaf = Load(like.dtype, like.dims, (), f"<pick {len(self._picks)}>")
