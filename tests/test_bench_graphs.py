@@ -87,7 +87,7 @@ def attending(weights, more=""):
 ATTENTION = [
     ([FLASH, UNFUSED], attending("softmax(s over j)")),
     ([FLASH, UNFUSED], attending(f"softmax(where({CAUSAL}, s, -inf) over j)")),
-    ([FLASH, FLEX, UNFUSED], attending(f"softmax(s over j where {CAUSAL} and index(i) - index(j) < 3)")),
+    ([FLASH, FLEX, UNFUSED], attending(f"softmax(where({CAUSAL} and index(i) - index(j) < 3, s, -inf) over j)")),
     ([FLASH, FLEX, UNFUSED], attending("softmax(s + mask over j)", "mask: bf16[b, j]")),
     ([FLEX, UNFUSED], attending(f"softmax(2 * tanh(s / 2) over j where {CAUSAL})")),
     (

@@ -119,8 +119,12 @@ def exported(tmp_path_factory):
     return Exported(tmp_path_factory.mktemp("export"))
 
 
+def addresses_in(program):
+    return {buffer: (index + 1) << 52 for index, buffer in enumerate([*program.tensors, WORKSPACE])}
+
+
 def addresses_of(name):
-    return {buffer: (index + 1) << 52 for index, buffer in enumerate([*PROGRAMS[name].tensors, WORKSPACE])}
+    return addresses_in(PROGRAMS[name])
 
 
 def python_launches(choice, sizes, addresses):
@@ -148,26 +152,37 @@ def test_a_listed_size_gets_the_instance_that_build_chooses(exported, problem):
     assert exported.launches == python_launches(choice, problem.sizes, addresses_of(name))
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_any_valid_call_is_launched_as_python_would_launch_it(exported, name):
-    program, rng, called = PROGRAMS[name], random.Random(0), 0
-    for _ in range(300):
+def random_calls(exported, program, count, adjust):
+    """Checks the valid ones among some random calls, and counts them. `adjust` gives changes to the drawn sizes."""
+    name, rng, called = program.name, random.Random(0), 0
+    for _ in range(count):
         given = {dim: rng.choice([0, 1, 2, 3, 8, 64, 77, 1024, 4099, 70000]) for dim in program.free}
-        given |= {"ld": given["n"] + rng.choice([0, 1, 8])} if "ld" in given else {}
-        if program.windows:
-            given |= {"n": rng.choice([1, 5]), "s": rng.randint(1, 7), "c": min(given["c"], 4099)}
-            given |= {"stride": rng.choice([1, 2, 9]), "pad": rng.choice([0, 1, 200]), "dilation": rng.choice([1, 3])}
         try:
-            sizes = bind(program, given)[0]
+            sizes = bind(program, given | adjust(rng, given))[0]
         except Error:
             continue
-        addresses = addresses_of(name)
+        addresses = addresses_in(program)
         addresses[rng.choice(list(program.tensors))] += rng.choice([0, 0, 4, 8])
         status, workspace_bytes = exported.workspace_size(name, sizes)
-        assert (status, exported.call(name, sizes, addresses, workspace_bytes)) == (OK, OK), given
+        assert (status, exported.call(name, sizes, addresses, workspace_bytes)) == (OK, OK), sizes
         assert exported.launches in [python_launches(x.choice, sizes, addresses) for x in exported.variants[name]]
         called += 1
-    assert called > 150
+    return called
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_any_valid_call_is_launched_as_python_would_launch_it(exported, name):
+    def adjust(rng, given):
+        if not PROGRAMS[name].windows:
+            return {"ld": given["n"] + rng.choice([0, 1, 8])} if "ld" in given else {}
+        changes = {"n": rng.choice([1, 5]), "s": rng.randint(1, 7), "c": min(given["c"], 4099)}
+        return changes | {
+            "stride": rng.choice([1, 2, 9]),
+            "pad": rng.choice([0, 1, 200]),
+            "dilation": rng.choice([1, 3]),
+        }
+
+    assert random_calls(exported, PROGRAMS[name], 300, adjust) > 150
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,9 @@
 """Kernels with several regions, picks, geometry of their own and rules on their sizes, in an exported library."""
 
-import random
-
 import pytest
-from test_export import INVALID_SIZE, OK, Exported, python_launches
+from test_export import INVALID_SIZE, OK, Exported, addresses_in, python_launches, random_calls
 
-from kgen.errors import Error
-from kgen.model.problem import bind
 from kgen.partition.search import choose
-from kgen.plan import WORKSPACE
 from kgen.sources import load_text
 from kgen.tables.targets import DEFAULT_TARGET
 
@@ -54,7 +49,7 @@ def exported(tmp_path_factory):
 
 
 def addresses_of(name):
-    return {buffer: (index + 1) << 52 for index, buffer in enumerate([*PROBLEMS[name].program.tensors, WORKSPACE])}
+    return addresses_in(PROBLEMS[name].program)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -67,22 +62,11 @@ def test_a_listed_size_gets_the_plan_that_build_chooses(exported, name):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_any_valid_call_is_launched_as_python_would_launch_it(exported, name):
-    program, rng, called = PROBLEMS[name].program, random.Random(0), 0
-    for _ in range(150):
-        given = {dim: rng.choice([0, 1, 2, 3, 8, 64, 77, 1024, 4099, 70000]) for dim in program.free}
-        if program.windows:
-            given |= {"s": rng.randint(1, 7), "stride": rng.choice([1, 2, 9]), "dilation": rng.choice([1, 3])}
-        try:
-            sizes = bind(program, given)[0]
-        except Error:
-            continue
-        addresses = addresses_of(name)
-        addresses[rng.choice(list(program.tensors))] += rng.choice([0, 0, 4, 8])
-        status, workspace_bytes = exported.workspace_size(name, sizes)
-        assert (status, exported.call(name, sizes, addresses, workspace_bytes)) == (OK, OK), given
-        assert exported.launches in [python_launches(x.choice, sizes, addresses) for x in exported.variants[name]]
-        called += 1
-    assert called > 50
+    def adjust(rng, given):
+        geometry = {"s": rng.randint(1, 7), "stride": rng.choice([1, 2, 9]), "dilation": rng.choice([1, 3])}
+        return geometry if name == "pool" else {}
+
+    assert random_calls(exported, PROBLEMS[name].program, 150, adjust) > 50
 
 
 def test_only_the_open_sizes_are_parameters(exported):

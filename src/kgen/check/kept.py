@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from kgen.model.graph import Apply, Cast, Const, Extent, Index, Node, Reduce, walk
+from kgen.model import build
+from kgen.model.graph import Apply, Cast, Const, Extent, Index, Node, Reduce, uncast, walk
 from kgen.symbolic import Values
+from kgen.tables.dtypes import BOOL
 from kgen.tables.numbers import round_to
 
 _MASK_SAMPLES = 1 << 17  # a larger mask is judged by so many of its elements
@@ -28,7 +30,7 @@ def unmasked(node: Reduce) -> tuple[Node, list[Node]]:
             break
         if _evaluated([fill], {}, {})[fill] != -math.inf:
             break
-        x, masks = kept, [*masks, keep]
+        x, masks = kept, [*masks, build.cast(uncast(keep), BOOL)]
     return x, masks
 
 
