@@ -127,6 +127,17 @@ def test_a_renamed_value_is_read_as_it_would_be_under_its_own_names():
     assert instances("i to j") == instances("i to i")
 
 
+@pytest.mark.parametrize(("knob", "bound"), [("tile=64x64x64", "contraction"), ("queries=shared", "attention")])
+def test_a_schedule_line_binds_the_products_that_have_its_knobs(knob, bound):
+    ((_, choice),) = choices(f"""kernel k {{
+        x: f16[i, c]; w: f16[d, c]; let q = f16(matmul(x, w over c))
+        out y: f16[i, d] = matmul(f16(softmax(matmul(q, q[i to j] over d) over j)), q[i to j] over j)
+        size i=8192, c=64, d=64; schedule {knob}
+    }}""")
+    assert [part.region.shape for part in choice.parts] == ["contraction", "attention"]
+    assert [knob in part.schedule for part in choice.parts if part.region.shape == bound] == [True]
+
+
 BLOCK = """kernel residual_block {
     x: f16[n, h, w, c]; f1: f16[k, r, s, c]; f2: f16[o, r, s, k]
     let a = f16(relu(conv(x, f1, pad=1 over r, s, c to p, q)))

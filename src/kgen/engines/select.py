@@ -69,6 +69,12 @@ def signature(region: Region, sizes: Values) -> str:
     return shape.signature(shape.normalise(region.program, sizes), sizes)
 
 
+def has_knobs(region: Region, pins: Knobs) -> bool:
+    """Whether some engine for this shape of region has all of these knobs."""
+    engines = SHAPES[region.shape].engines
+    return any(pins.get("engine", x.name) == x.name and not _misfits(x, pins) for x in engines)
+
+
 def _misfits(engine: Engine, pins: Knobs) -> list[Rejection]:
     return [
         Rejection({}, f"its {name} is {describe(engine.knobs[name])}" if name in engine.knobs else f"it has no {name}")

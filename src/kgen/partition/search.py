@@ -1,7 +1,7 @@
 """Picks the cheapest cover of a graph by regions, and a schedule for each.
 
 The search starts from each anchor's plainest claim. It then tries the others, one anchor at a time, and keeps one if
-the whole cover's estimate falls. A `schedule` line binds every region that has a product, or else the largest.
+the whole cover's estimate falls. A `schedule` line binds the products that have its knobs, or else one region.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kgen.engines.schedule import COMMON_KNOBS, FUSE, YES_NO, Knobs
-from kgen.engines.select import Survey, signature, survey
+from kgen.engines.select import Survey, has_knobs, signature, survey
 from kgen.engines.shapes import SHAPES
 from kgen.engines.tuning import Entry, StaleTuningWarning, look_up, look_up_whole
 from kgen.errors import Unsupported
@@ -89,7 +89,7 @@ class Search:
 
     def _decide(self, pins: Knobs, entry: Entry | None, tuned: bool) -> Outcome:
         cover = self.cover(pins)
-        bound = self._bound(cover)
+        bound = self._bound(cover, pins)
         decisions = [
             self._schedule(region, self._pins(region, bound, pins), entry if region in bound else None, tuned)
             for region in cover.regions
@@ -138,24 +138,26 @@ class Search:
             yield best
 
     def _estimate_us(self, cover: Cover, pins: Knobs) -> float:
-        bound = self._bound(cover)
+        bound = self._bound(cover, pins)
         try:
             found = [self.survey(region, self._pins(region, bound, pins)).candidates for region in cover.regions]
         except Unsupported:
             return math.inf
         return sum(candidates[0][1].estimate_us if candidates else math.inf for candidates in found)
 
-    def _bound(self, cover: Cover) -> list[Region]:
-        """The regions that a `schedule` line is about."""
+    def _bound(self, cover: Cover, pins: Knobs) -> list[Region]:
+        """The regions that a `schedule` line is about: of those that have its knobs, the products, or the largest."""
 
         def weight(region: Region) -> tuple[int, int]:
             found = [x for x in region.program.nodes if isinstance(x, Collective)]
             dims = found[-1].space if found else region.program.outputs[0].dims
-            return max((1 + (not isinstance(x, Reduce)) for x in found), default=0), math.prod(
-                self._sizes[dim] for dim in dims
-            )
+            rank = max((1 + (not isinstance(x, Reduce)) for x in found), default=0)
+            return rank, math.prod(self._sizes[dim] for dim in dims)
 
-        return [region for region in cover.regions if region.program.products] or [max(cover.regions, key=weight)]
+        products = [region for region in cover.regions if region.program.products]
+        knobs = {name: value for name, value in pins.items() if name != FUSE}
+        able = [region for region in products or cover.regions if has_knobs(region, knobs)] or products or cover.regions
+        return list(able) if products else [max(able, key=weight)]
 
     def _pins(self, region: Region, bound: Sequence[Region], pins: Knobs) -> Knobs:
         return {name: x for name, x in pins.items() if name != FUSE and (region in bound or name in COMMON_KNOBS)}
