@@ -178,6 +178,7 @@ def _conversions():
         *("plain(round_to_tf32(x))", "round_to_s32(x)", "round_to_s32(f64(x) + 0.5)", "u32(round_to_s64(x) >> 20)"),
         *(f"plain(math_{name}(x))" for name in ("rint", "trunc", "floor", "sqrt", "abs")),
         *(f"plain({name}(x, 1.0f))" for name in ("maximum", "minimum")),
+        *(f"plain(from_f16(f16(halves_of_{name}(u16(i * 40503u)) >> i % 2 * 16)))" for name in narrow[2:]),
     ]
     cases = "\n".join(f"      case {index}: put({text}); break;" for index, text in enumerate(results))
     body = f"""

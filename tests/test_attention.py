@@ -116,6 +116,7 @@ def check_variant(device, name, schedule):
     [
         ("bf16", 8, f"{PORTABLE}, tile=16x16, split=2"),
         ("f8e4m3", 24, f"{PORTABLE}, tile=16x16, split=2"),
+        ("f8e5m2", 8, f"{PORTABLE}, tile=16x32, split=1"),
         ("bf16", 24, f"{HOPPER}, tile=64x32, split=2"),
     ],
 )

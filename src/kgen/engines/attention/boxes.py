@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from kgen.emit.expression import convert
 from kgen.engines.attention.writing import Writer
 from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, tensor_map
 from kgen.normal.attention import Attention
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Affine, Group, Lookup, Loop
 from kgen.symbolic import ZERO, Int
+from kgen.tables.dtypes import S32
 
 _LEAST_PIECE = 8  # lines, after which the swizzle repeats
 
@@ -17,6 +19,7 @@ _LEAST_PIECE = 8  # lines, after which the swizzle repeats
 @dataclass(frozen=True)
 class Load(TmaLoad):
     find: Sequence[str] = ()  # with pages, the body of `find_<slot>(p, tile, first)`, which gives each lane a piece
+    pieces: int = 1  # in a slot
 
 
 @dataclass(frozen=True)
@@ -38,29 +41,21 @@ class Source:
             writer.draft.require([within.extent.multiple_of(height)])
         box = slot.line_elements, height
         name = params.tensor_map(slot.name, tensor_map(self.access, self.axes, box, slot.line_bytes, slot.dtype))
-        at = ["line", "page"] if self.page else ["k"]
+        at = ["k.line", "page"] if self.page else ["k"]
         at += [indices.name(loop) for (loop,) in self.axes[1 + len(at) :]]
         batch = ["const int batch = tile.batch;", *indices.split("batch")]
         boxes = [slot.load(name, box, [str(box * slot.line_elements), *at]) for box in range(slot.boxes)]
         if not (self.page and within):
             return Load(slot, name, batch + boxes)
-        pieces = [
-            f"UNROLL for (int piece = 0; piece < {slot.lines // height}; ++piece, to += {height * slot.line_bytes}) {{",
-            "  const int line = shuffle(k.line, piece), page = shuffle(k.page, piece);",
-            "  if (!is_leader()) continue;",
-            *(f"  {line}" for line in boxes),
-            "}",
-        ]
         found, (page,) = writer.positions(indices, [self.page])
         find = [
             f"first += minimum(thread_index() % 32, {slot.lines // height - 1}) * {height};",
             f"const int n = minimum(first, {writer.extent('n')} - {height});",
             *dict.fromkeys([*batch, *indices.split("n"), *found]),
-            f"const {self.page.position.dtype} page = {page};",
-            f"const bool exists = n == first & is_inside(page, {params.count('pages', self.page.limit)});",
-            f"return {{{indices.name(within)}, exists ? int(page) : -1}};",
+            f"return {{n == first ? {indices.name(within)} : -{height}, {convert(page, self.page.position.dtype, S32)}}};",
         ]
-        return Load(slot, name, batch + pieces, k_type="Piece", find=find)
+        inside = f"const int page = is_inside(k.page, {params.count('pages', self.page.limit)}) ? k.page : -1;"
+        return Load(slot, name, [*batch, inside, *boxes], k_type="Piece", find=find, pieces=slot.lines // height)
 
 
 def sources(form: Attention) -> list[Source]:

@@ -209,8 +209,7 @@ def _terms(blocking: _Blocking, store: Store) -> dict[str, float]:
     # The tiles that each block takes in turn. Uneven ones are dealt so that they even out.
     rounds = math.ceil(waves) if facts.spread < 1.2 else max(waves + 0.2, min(facts.spread, facts.n / keys / steps))
     # A warpgroup's cycles for a step: on the tensor cores, and in the softmax.
-    reading = 1 if blocking.holds_queries else max(1, 0.5 + 36 / keys)
-    products = keys * (depth * reading + width) / 32
+    products = keys * (depth + width) / 32
     masking = min(1, max(facts.edges * max(1, rows / keys), facts.n % keys > 0) / steps)
     softmax = keys * (4 + 0.5 * facts.logit_work + 2 * masking)
     is_paged = any(source.page for source in sources(blocking.form))
@@ -218,9 +217,9 @@ def _terms(blocking: _Blocking, store: Store) -> dict[str, float]:
         "products_bound": 1.05 * groups * products,
         "softmax_bound": groups * (0.87 * softmax + 90),
         "waiting_bound": 0.54 * products + 1.57 * softmax + 450,
-        "producer_bound": is_paged * (700 + 8 * keys),
+        "producer_bound": is_paged * (1000 + 13 * keys),
     }
-    ending = (110 + 6.7 * groups * width) * (1 if store.kind == "tma" else 4)
+    ending = (110 + 6.7 * groups * width) * (1 if store.kind == "tma" else 5)
     return {
         **facts.fixed_terms(blocking.parts),
         **{name: rounds * steps * x / cost.CYCLES_PER_US for name, x in cycles.items()},

@@ -15,7 +15,7 @@ from kgen.engines.schedule import Answers, Engine, Knobs, Rejection, Request
 from kgen.normal.attention import Attention
 from kgen.normal.loops import Loop, extent_of
 from kgen.symbolic import ceil_div, lift, round_up
-from kgen.tables.dtypes import DType
+from kgen.tables.dtypes import F8E4M3, F8E5M2, DType
 from kgen.tables.matrix import MatrixInstruction, instructions_for
 from kgen.tables.targets import Target
 
@@ -28,14 +28,20 @@ _LATENCY_US = 0.3  # that a load leaves a block idle
 
 @dataclass(frozen=True)
 class _Product:
-    dtype: DType  # of both operands, in shared memory
+    dtype: DType  # that is multiplied
     op: MatrixInstruction | None  # None: FMA
+    held: DType  # of k or v in shared memory. fp8 is copied there as it is, and widened on its way out.
     call: str = ""
 
 
-def _product(form: Attention, dtype: DType, target: Target) -> _Product:
+def _product(form: Attention, name: str, request: Request) -> _Product:
+    operand, target = getattr(form, name), request.target
+    dtype, own = operand.dtype, operand.value.dtype
     ops = [] if "fma" in form.math else instructions_for(target, dtype, dtype)
-    return _Product(dtype, ops[0]) if ops else _Product(form.accumulator, None)
+    if not ops:
+        return _Product(form.accumulator, None, form.accumulator)
+    widens = own in (F8E4M3, F8E5M2) and dtype.bits == 16 and target.converts(own)
+    return _Product(dtype, ops[0], own if widens and request.holds(copy_conditions(form, name, own, target)) else dtype)
 
 
 @dataclass(frozen=True)
@@ -89,8 +95,8 @@ class _Blocking:
             "scores": (self.rows * self.slices, self.keys * sum_bytes),
             "weights": (self.rows, self.keys * self.mix.dtype.bytes),
             "notes": (self.rows, 0),
-            "k": (self.keys, depth * self.score.dtype.bytes),
-            **({} if self.shares else {"v": (self.keys, width * self.mix.dtype.bytes)}),
+            "k": (self.keys, depth * self.score.held.bytes),
+            **({} if self.shares else {"v": (self.keys, width * self.mix.held.bytes)}),
         }
         places, end = {}, 0
         for name, (lines, line_bytes) in tiles.items():
@@ -145,9 +151,9 @@ def _propose(form: Attention, request: Request) -> Answers:
     if not all((facts.batch, facts.m, facts.n, facts.d, facts.e)):
         yield Rejection({}, "a tensor is empty")
         return
-    score, mix = _product(form, form.k.dtype, target), _product(form, form.v.dtype, target)
-    copies = all(request.holds(copy_conditions(form, name, x.dtype, target)) for name, x in (("k", score), ("v", mix)))
-    can_share = score.dtype == mix.dtype and request.holds(sharing_conditions(form))
+    score, mix = _product(form, "k", request), _product(form, "v", request)
+    copies = all(request.holds(copy_conditions(form, name, x.held, target)) for name, x in (("k", score), ("v", mix)))
+    can_share = score.held == mix.held and request.holds(sharing_conditions(form))
     whole = round_up(facts.d, _UNIT), round_up(facts.e, _UNIT)
     heights = [side for side in _SIDES if side < 2 * facts.m or side == _UNIT][-3:]
     widths = [side for side in _SIDES if side < 2 * facts.n or side == _UNIT]
@@ -156,7 +162,7 @@ def _propose(form: Attention, request: Request) -> Answers:
         fits = False
         for tile, warps, stages in itertools.product(
             request.options("tile", list(itertools.product(heights, widths))),
-            request.options("warps", (2, 4, 8) if target.lanes == 32 else (2, 4)),
+            request.options("warps", (128 // target.lanes, 256 // target.lanes)),
             request.options("stages", (1, 2, 3, 4) if copies else (1,)),
         ):
             blocking = _Blocking(form, facts, score, mix, copies, can_share, tile[0], tile[1], warps, head, stages)
@@ -224,7 +230,7 @@ def _lower(blocking: _Blocking, parts: int, draft: Draft) -> None:
     score, mix = (
         replace(x, call=draft.instruction("multiply_add", x.op)) if x.op else x for x in (blocking.score, blocking.mix)
     )
-    loads = [load(writer, "q", score.dtype, rows, depth), load(writer, "k", score.dtype, keys, depth)]
+    loads = [load(writer, "q", score.dtype, rows, depth), load(writer, "k", score.held, keys, depth)]
     places, stage_bytes, shared_bytes = blocking.layout
     code = _Code(
         resident_blocks=min(blocking.resident, 4),
@@ -237,7 +243,7 @@ def _lower(blocking: _Blocking, parts: int, draft: Draft) -> None:
         places=places,
         stage_bytes=stage_bytes,
         tile_lines=[*indices.split("block"), f"const Tile tile = {{{part}, {batch}, {m} * BM, {e} * WIDTH}};"],
-        loads=loads if blocking.shares else [*loads, load(writer, "v", mix.dtype, keys, width)],
+        loads=loads if blocking.shares else [*loads, load(writer, "v", mix.held, keys, width)],
         score=score,
         mix=mix,
         **vars(shared.code()),
