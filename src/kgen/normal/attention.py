@@ -176,7 +176,7 @@ def is_positive(root: Node) -> bool:
     nodes = walk([root])
     return len(nodes) < 12 and all(
         (isinstance(x, Const) and 1e-6 < x.value < 1e6)
-        or (isinstance(x, Extent) and x.value.op == "var")
+        or (isinstance(x, Extent) and (x.value.op == "var" or x.value.value > 0))
         or (isinstance(x, Cast) and x.dtype.holds(F32))
         or _applies(x, "*", "/", "sqrt", "rsqrt")
         for x in nodes

@@ -129,6 +129,7 @@ def signature(form: Attention, values: Values) -> str:
         nodes = walk(roots, stop=(form.scores, form.mixed, form.logsumexp).__contains__)
         tensors = [*(form.leaves[x] for x in nodes if x in form.leaves), *stores]
         words = [*map(tensor, tensors), *(x.function.name for x in nodes if isinstance(x, Apply))]
+        words += [str(x.value) for x in nodes if isinstance(x, Const) and not x.dtype.is_float]  # a window's width
         return f"{name}={','.join(words)}" if words else ""
 
     outputs = (*form.outputs, *form.row_outputs)
