@@ -25,6 +25,7 @@ from kgen.symbolic import Values
 from kgen.tables.targets import Target
 
 _Offers = Mapping[Node, Sequence[tuple[str, Claim]]]  # for each anchor, the plainest first
+_REFUSED_US = 1e12  # for a region that no engine takes. It is finite, so that one such region is better than two.
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,9 @@ class Search:
             for number in range(1, len(offers[anchor])):
                 trial = _cut(outline, offers, {**taken, anchor: number}, every)
                 shape, claim = offers[anchor][number]
-                to_beat = math.inf if claim.insists and anchor not in taken else self._estimate_us(best, pins)
+                to_beat = _REFUSED_US if claim.insists and anchor not in taken else self._estimate_us(best, pins)
                 # If nothing obeys the pins, the refusal should come from the engine that they name.
-                is_named = to_beat == math.inf and any(x.name == pins.get("engine") for x in SHAPES[shape].engines)
+                is_named = to_beat >= _REFUSED_US and any(x.name == pins.get("engine") for x in SHAPES[shape].engines)
                 if self._estimate_us(trial, pins) < to_beat or (is_named and anchor not in taken):
                     best, taken[anchor] = trial, number
         if best.fuses or wanted != "yes":
@@ -143,7 +144,7 @@ class Search:
             found = [self.survey(region, self._pins(region, bound, pins)).candidates for region in cover.regions]
         except Unsupported:
             return math.inf
-        return sum(candidates[0][1].estimate_us if candidates else math.inf for candidates in found)
+        return sum(candidates[0][1].estimate_us if candidates else _REFUSED_US for candidates in found)
 
     def _bound(self, cover: Cover, pins: Knobs) -> list[Region]:
         """The regions that a `schedule` line is about: of those that have its knobs, the products, or the largest."""
