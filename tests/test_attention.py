@@ -203,6 +203,19 @@ def test_attention_is_found_inside_a_layer(device, projections):
     assert engines(check(device, text, edges=False)[0])[-2].startswith("flash")
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        "r: bf16[b, j, d]; let logit = s + matmul(q, r over d)",
+        "let logit = matmul(bf16(matmul(bf16(softmax(s over j)), v over j))[e to d], k over d)",
+    ],
+    ids=["two products in the logit", "one after another"],
+)
+def test_more_products_around_it(device, more):
+    text = attention("b=1, i=20, j=24, g=1, u=2, d=16, e=16", "fuse=yes", logit="logit", more=more)
+    assert engines(check(device, text, edges=False)[0])[-1].startswith("flash")
+
+
 def test_weights_that_are_needed_elsewhere_are_not_fused():
     more = "out p: f32[b, i, (g, u), j] = softmax(s over j)"
     ((_, choice),) = choices(attention("b=1, i=512, j=512, g=4, u=1, d=64, e=64", more=more))

@@ -98,3 +98,28 @@ def test_one_sharp_key_first_or_last(agrees):
 
 def test_a_row_of_minus_infinity_is_nan_and_an_empty_one_is_zero(agrees):
     agrees(bias=np.where(np.arange(J) < [[J], [20], [0]], -np.inf, 0))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keep"),
+    [
+        ("hopper", "index(j) // 16 % 2 == 0 and abs(index(j) - index(i)) < 99"),
+        ("portable split", "group == group[i to j]"),
+    ],
+)
+def test_empty_tiles_are_never_loaded(device, kernel, keep):
+    """Under -inf a tile that is loaded brings its NaN along."""
+    group = "group: s32[i];" * ("group" in keep)
+    ((problem, choice),) = choices(f"""kernel skipping {{
+      q: f16[i, d]; k: f16[j, d]; v: f16[j, e]; {group}
+      out o: f32[i, e] = matmul(f16(softmax(matmul(q, k over d) + where({keep}, 0, -inf) over j)), v over j)
+      size i=64, j=64, d=16, e=16; schedule {KERNELS[kernel]}
+    }}""")
+    is_left_out = np.arange(64) // (32 if group else 16) % 2
+    arrays = {
+        "q": np.ones((64, 16)),
+        "k": np.ones((64, 16)),
+        "v": np.where(is_left_out, np.nan, 3)[:, None] * np.ones(16),
+    }
+    found = compute(device, problem, choice, **arrays, **({"group": is_left_out} if group else {}))["o"]
+    assert (found[: 32 if group else 64] == 3).all()

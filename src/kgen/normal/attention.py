@@ -55,7 +55,7 @@ def chain_to(mixed: Node) -> Chain | None:
             if keys <= set(k.dims) and not keys & set(q.dims)
         ]
         if chains:
-            return max(chains, key=lambda chain: len(chain.scores.dims))
+            return max(reversed(chains), key=lambda chain: len(chain.scores.dims))
     return None
 
 

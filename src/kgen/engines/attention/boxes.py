@@ -48,11 +48,12 @@ class Source:
         if not (self.page and within):
             return Load(slot, name, batch + boxes)
         found, (page,) = writer.positions(indices, [self.page])
+        page = convert(page, self.page.position.dtype, S32)
         find = [
             f"first += minimum(thread_index() % 32, {slot.lines // height - 1}) * {height};",
             f"const int n = minimum(first, {writer.extent('n')} - {height});",
             *dict.fromkeys([*batch, *indices.split("n"), *found]),
-            f"return {{n == first ? {indices.name(within)} : -{height}, {convert(page, self.page.position.dtype, S32)}}};",
+            f"return {{n == first ? {indices.name(within)} : -{height}, {page}}};",
         ]
         inside = f"const int page = is_inside(k.page, {params.count('pages', self.page.limit)}) ? k.page : -1;"
         return Load(slot, name, [*batch, inside, *boxes], k_type="Piece", find=find, pieces=slot.lines // height)

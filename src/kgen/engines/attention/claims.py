@@ -27,7 +27,8 @@ def _claims(outline: Outline, chain: Chain) -> Iterator[Claim]:
     # The scores never reach memory, so nothing but the logits may need them.
     others = [chain.v, *chain.softmax.args[1:]]
     others += [x for x in inside if isinstance(x, Collective | Pick) and x not in owned]
-    others += [x for x in outline.anchors[: outline.anchors.index(chain.mixed)] if x is not scores]
+    between = outline.anchors[outline.anchors.index(scores) + 1 : outline.anchors.index(chain.mixed)]
+    others += [x for anchor in between for x in outline.epilogue(anchor, [anchor])]
     leaks = scores in walk(others) or scores in walk(stores, stop=sources.__contains__)
     if leaks or outline.needs([scores], stores) or chain.mixed not in inside:
         return

@@ -17,7 +17,6 @@ from kgen.normal.loops import Loop, extent_of
 from kgen.symbolic import ceil_div, lift, round_up
 from kgen.tables.dtypes import F8E4M3, F8E5M2, DType
 from kgen.tables.matrix import MatrixInstruction, instructions_for
-from kgen.tables.targets import Target
 
 _UNIT = 16  # a warp multiplies this many rows by this many columns at a time
 _SIDES = (16, 32, 64, 128)
