@@ -128,6 +128,13 @@ _MATRICES = """
   sync_block();
   if (p.transposed) store_matrices_transposed(lane * 3 % 32 * 32, plain), sync_block(), dump(1024);
 """
+_CONDITIONAL = """
+  const u32* const at = lane % 3 ? p.in + 8 * lane : nullptr;
+  put(load_if<1>(at, reinterpret_cast<const u16*>(at), single(u16(7)))[0]);
+  put(load_if<1>(at, at, single(7u))[0]);
+  put(load_if<2>(at, at, repeat<2>(single(7u)))[1]);
+  put(load_if<8>(at, at, repeat<8>(single(7u)))[6]);
+"""
 _REGISTERS = """
   if (thread < 128) release_registers<40>(); else claim_registers<232>();
   put(thread);
@@ -335,6 +342,7 @@ PROBES = {
     "cp.async": Probe(_COPIES),
     "ldmatrix and stmatrix": Probe(_MATRICES, numbers={"transposed": 0}),
     "stmatrix, transposed": Probe(_MATRICES, numbers={"transposed": 1}),
+    "conditional loads": Probe(_CONDITIONAL),
     "setmaxnreg": Probe(_REGISTERS, threads=384),
     "clusters and mbarriers": Probe(_CLUSTER, cluster=2, tensor_map=tensor_map("in", F16, (64, 20), (64, 8), 128)),
     **_conversions(),
