@@ -8,7 +8,8 @@ from support import ROOT
 SOURCE = ROOT / "src/kgen"
 # Each may import only those before it.
 ORDER = """errors resources installation files reading symbolic tables model plan lang importers normal emit engines
-partition gradient sources toolchain runtime check build tune bench report export api doctor cli""".split()  # noqa: SIM905
+partition gradient aten sources toolchain runtime check build tune bench report export api backend doctor
+cli""".split()  # noqa: SIM905
 
 
 def imported(path):

@@ -1,5 +1,6 @@
 """Finds users' files, and reads them into programs and problems."""
 
+import importlib.util
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -78,6 +79,8 @@ def import_file(
         raise Error(f"{path} is a spec already", hint="give it to kgen build as it is")
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"unknown type {dtype}", hint=suggest_dtype(dtype))
+    if (format_name or path.suffix[1:]).lower() == "pt2":
+        return _import_model(path, dtype)
     source = Source(path, without_markup(read_text(path)), dtype)
     importer = importer_for(source, format_name)
     if dtype is not None and not importer.takes_dtype:
@@ -97,6 +100,17 @@ def import_file(
     )
     skipped = sorted((*left_out, *imported.skipped), key=lambda item: (item.at.file, item.at.line))
     return replace(imported, specs=specs, skipped=tuple(skipped))
+
+
+def _import_model(path: Path, dtype: str | None) -> Imported:
+    """It is no text, as other tools' files are, and only PyTorch can read it."""
+    if dtype is not None:
+        raise Error("a pt2 file gives its own types", Location(str(path)), "leave --dtype out")
+    if not importlib.util.find_spec("torch"):
+        raise Error("reading a pt2 file takes PyTorch", Location(str(path)), "install kgen[torch]")
+    from kgen.aten.exported import read_exported
+
+    return read_exported(path)
 
 
 def _with_valid_sizes(kernels: Iterable[syntax.Kernel], unreadable: Unreadable) -> Iterator[syntax.Kernel]:

@@ -1,0 +1,148 @@
+"""Cuts a graph into kernels, and the operators that PyTorch runs between them."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kgen.aten.kernels import Stretch, stretch_of
+from kgen.aten.lowering import FxNode, Lowering, is_plain, is_view, maker, readers, results_of
+from kgen.aten.operators import row_of
+from kgen.aten.values import memory_order, require
+from kgen.errors import Error, Unsupported
+from kgen.lang.expressions import MAX_DEPTH
+from kgen.model.graph import Collective, walk
+
+_MOST_DEPTH = MAX_DEPTH * 3 // 4
+# These bound the time that the search for a kernel's regions takes. A transformer's layer fits.
+_MOST_COLLECTIVES, _MOST_OPERATORS = 16, 96
+_LOOK_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class Fallback:
+    node: FxNode
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.node.target, "overloadpacket", getattr(self.node.target, "__name__", "")))
+
+    @property
+    def is_work(self) -> bool:
+        """Unlike an assertion about shapes."""
+        return self.node.meta.get("val") is not None
+
+
+Step = Stretch | Fallback
+
+
+def device_of(graph: Any) -> Any:
+    """The graph's first GPU. Work on the CPU beside it is PyTorch's, not the emulator's."""
+    tensors = (x for node in graph.nodes for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+
+
+def steps_of(graph: Any) -> list[Step]:
+    """In an order that they can run in. The graph's shapes are numbers. Views are in no step."""
+    _tidy(graph)
+    device = device_of(graph)
+    steps: list[Step] = []
+    pending: dict[FxNode, None] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or is_view(node) or node.target is operator.getitem:
+            continue
+        try:
+            _probe(node, device)
+            pending[node] = None
+        except Unsupported as refusal:
+            is_pure = isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable
+            if not is_pure or any(maker(x) in pending for x in node.all_input_nodes):
+                steps += _kernels(list(pending))
+                pending.clear()
+            steps.append(Fallback(node, refusal.cause))
+    return [*steps, *_kernels(list(pending))]
+
+
+def _tidy(graph: Any) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        graph.erase_node(node)  # it held when the graph was traced, and would send its tensor through memory
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
+        # A cache of keys starts as an empty tensor.
+        if is_plain(result := node.meta["val"], result.device):
+            node.update_arg(0, [x for x in node.args[0] if x.meta["val"].numel()])
+    for node in reversed(graph.nodes):
+        if not node.users and row_of(node.target):
+            graph.erase_node(node)
+
+
+def _probe(node: FxNode, device: Any) -> None:
+    require(row_of(node.target), "kgen has no such operator")
+    made = [x.meta.get("val") for x in results_of(node)]
+    tensors = [*made, *(x.meta.get("val") for x in node.all_input_nodes)]
+    require(all(is_plain(x, device) for x in tensors), "an operand is empty, or of another type or device")
+    require(all(map(_is_dense, made)), "the result is not dense")
+    Lowering({}).add(node)
+
+
+def _is_dense(tensor: Any) -> bool:
+    places = [place for place in memory_order(tensor) if tensor.shape[place] > 1]
+    return all(tensor.stride(x) == math.prod(tensor.shape[y] for y in places[i + 1 :]) for i, x in enumerate(places))
+
+
+def _kernels(operators: Sequence[FxNode]) -> Iterator[Step]:
+    while operators:
+        count = _fitting(operators)
+        count = count if count == len(operators) else _narrowest(operators, count)
+        yield from _written(operators[:count])
+        operators = operators[count:]
+
+
+def _fitting(operators: Sequence[FxNode]) -> int:
+    """How many one kernel can take. A view that the table lacks ends it, so that PyTorch can make that view."""
+    lowering, roots = Lowering({}), []
+    for count, node in enumerate(operators[:_MOST_OPERATORS]):
+        try:
+            lowering.add(node)
+        except Unsupported:
+            return max(1, count)
+        roots += [lowering.value(result).node for result in results_of(node)]
+        nodes = walk(roots)
+        if (
+            any(x.depth > _MOST_DEPTH for x in roots)
+            or sum(isinstance(x, Collective) for x in nodes) > _MOST_COLLECTIVES
+        ):
+            return max(1, count)
+    return len(lowering.operators)
+
+
+def _narrowest(operators: Sequence[FxNode], most: int) -> int:
+    """The late cut that the fewest bytes cross. Of equals, what follows decides, so repeated layers are cut alike."""
+
+    def following(count: int) -> list[str]:
+        return [str(node.target) for node in operators[count : count + _LOOK_AHEAD]]
+
+    def crossing_bytes(count: int) -> int:
+        inside = set(operators[:count])
+        kept = (x.meta["val"] for node in inside for x in results_of(node) if not inside >= set(readers(x)))
+        return sum(tensor.numel() * tensor.itemsize for tensor in kept)
+
+    return min(range(most, most // 3, -1), key=lambda count: (crossing_bytes(count), following(count)))
+
+
+def _written(operators: Sequence[FxNode]) -> Iterator[Step]:
+    """What passes one of the language's limits is halved, down to the operator that does so alone."""
+    if {reader for node in operators for reader in readers(node)} <= set(operators):
+        return
+    try:
+        yield stretch_of(operators)
+    except Error as error:
+        if len(operators) == 1:
+            yield Fallback(operators[0], error.cause)
+        else:
+            yield from _written(operators[: len(operators) // 2])
+            yield from _written(operators[len(operators) // 2 :])

@@ -1,0 +1,154 @@
+"""Operators that work element by element, and those that make a tensor from numbers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kgen.aten.operators.rows import Rows
+from kgen.aten.values import TYPES, Names, Value, converted, number, require
+from kgen.model import build
+from kgen.model.build import apply
+from kgen.model.graph import Node
+from kgen.tables.dtypes import BOOL, F64, S64, DType
+from kgen.tables.functions import FUNCTIONS
+
+ROWS = Rows()
+_SAME = "abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid silu mish relu floor ceil trunc"
+_FUNCTIONS = {name: name for name in f"{_SAME} fmax fmin hardswish hardsigmoid".split()}
+_FUNCTIONS |= {"mul": "*", "maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
+_FUNCTIONS |= {"round.default": "round", "div.Tensor": "/", "div.Scalar": "/", "bitwise_and": "bit_and"}
+_FUNCTIONS |= {"bitwise_or": "bit_or"}
+_TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "isnan": "isnan"}
+_LOGIC = {"logical_and": "and", "logical_or": "or", "logical_not": "not", "logical_xor": "!="}
+
+
+def mapped(names: Names, formula: Callable[..., Node], *args: Any, dtype: DType | None = None) -> Value:
+    """The formula gets tensors and numbers as nodes, converted to `dtype` or else to the result's type."""
+    dtype, axes = dtype or names.dtype, names.broadcast([x for x in args if isinstance(x, Value)])
+    nodes = (converted(names.under(x, axes), dtype) if isinstance(x, Value) else number(x, dtype) for x in args)
+    return Value(formula(*nodes), axes)
+
+
+def _function(function: str, names: Names, *args: Any) -> Value:
+    row = FUNCTIONS[function]
+    return mapped(names, functools.partial(apply, row), *args, *row.defaults)
+
+
+def _test(function: str, names: Names, *args: Any) -> Value:
+    theirs = {ours: dtype for dtype, ours in TYPES.items()}
+    like = [
+        torch.empty([0] * len(x.axes), dtype=theirs[x.node.dtype], device="meta") if isinstance(x, Value) else x
+        for x in args
+    ]
+    require((common := torch.result_type(like[0], like[-1])) in TYPES, "a complex number")
+    dtype = TYPES[common]
+    return mapped(names, lambda *nodes: apply(function, *(build.cast(x, dtype) for x in nodes)), *args, dtype=dtype)
+
+
+def _logic(function: str, names: Names, *args: Any) -> Value:
+    return mapped(names, functools.partial(apply, function), *args, dtype=BOOL)
+
+
+for _row, _table in ((_function, _FUNCTIONS), (_test, _TESTS), (_logic, _LOGIC)):
+    ROWS.update({operator: functools.partial(_row, function) for operator, function in _table.items()})
+
+
+def _sum(function: str, names: Names, x: Any, other: Any, alpha: Any = 1) -> Value:
+    return mapped(names, lambda x, y, a: apply(function, x, y if alpha == 1 else apply("*", a, y)), x, other, alpha)
+
+
+ROWS.update(add=functools.partial(_sum, "+"), sub=functools.partial(_sum, "-"))
+
+
+@ROWS.of("div.Tensor_mode div.Scalar_mode floor_divide")
+def _floor_divide(names: Names, x: Value, other: Any, rounding_mode: str | None = "floor") -> Value:
+    require(not rounding_mode or (rounding_mode == "floor" and not names.dtype.is_float), "this rounding")
+    return _function("//" if rounding_mode else "/", names, x, other)
+
+
+@ROWS.of("remainder")
+def _remainder(names: Names, x: Any, other: Any) -> Value:
+    require(not names.dtype.is_float, "floats")
+    return _function("%", names, x, other)
+
+
+@ROWS.of("reciprocal")
+def _reciprocal(names: Names, x: Value) -> Value:
+    return _function("/", names, 1, x)
+
+
+@ROWS.of("bitwise_not")
+def _invert(names: Names, x: Value) -> Value:
+    if names.dtype == BOOL:
+        return _logic("not", names, x)
+    return mapped(names, lambda x: apply("-", build.literal(-1), x), x)
+
+
+@ROWS.of("pow")
+def _power(names: Names, x: Any, exponent: Any) -> Value:
+    if exponent in (1, 2, 3):
+        return mapped(names, lambda x: functools.reduce(functools.partial(apply, "*"), [x] * int(exponent)), x)
+    require(names.dtype.is_float, "integers")
+    if exponent in (0.5, -0.5):
+        return _function("sqrt" if exponent > 0 else "rsqrt", names, x)
+    return _function("pow", names, x, exponent)
+
+
+@ROWS.of("gelu")
+def _gelu(names: Names, x: Value, approximate: str = "none") -> Value:
+    return _function("gelu_tanh" if approximate == "tanh" else "gelu_erf", names, x)
+
+
+@ROWS.of("leaky_relu")
+def _leaky_relu(names: Names, x: Value, negative_slope: float = 0.01) -> Value:
+    return _function("leaky_relu", names, x, negative_slope)
+
+
+@ROWS.of("clamp")
+def _clamp(names: Names, x: Value, min: Any = None, max: Any = None) -> Value:
+    function = "min" if min is None else "max" if max is None else "clamp"
+    return _function(function, names, x, *(bound for bound in (min, max) if bound is not None))
+
+
+@ROWS.of("where.self")
+def _where(names: Names, condition: Value, x: Value, other: Value) -> Value:
+    axes = names.broadcast([x, other, condition])
+    options = (converted(names.under(option, axes), names.dtype) for option in (x, other))
+    return Value(apply("where", names.under(condition, axes), *options), axes)
+
+
+@ROWS.of("clone _to_copy lift_fresh_copy prims.convert_element_type")
+def _copy(names: Names, x: Value, *settings: Any, **keywords: Any) -> Value:
+    return Value(x.node, x.axes)
+
+
+@ROWS.of("copy")
+def _overwrite(names: Names, x: Value, src: Value, non_blocking: bool = False) -> Value:
+    require(isinstance(src, Value), "a number")
+    return Value(names.under(src, axes := names.broadcast([src, x])), axes)
+
+
+@ROWS.of("full.default full_like fill.Scalar")
+def _full(names: Names, like: Any, fill_value: Any, **keywords: Any) -> Value:
+    return Value(number(fill_value, names.dtype), tuple(map(names.axis, names.result.shape)))
+
+
+@ROWS.of("scalar_tensor")
+def _scalar(names: Names, value: Any, **keywords: Any) -> Value:
+    return Value(number(value, names.dtype), ())
+
+
+@ROWS.of("arange.start arange.start_step")
+def _range(names: Names, start: Any, end: Any, step: Any = 1, **keywords: Any) -> Value:
+    is_whole = isinstance(start, int) and isinstance(step, int)
+    require(is_whole or names.dtype.is_float, "fractions for integers")
+    dtype, axis = S64 if is_whole else F64, names.axis(names.result.shape[0])
+    node = names.index(axis) if step == 1 else apply("*", names.index(axis), number(step, dtype))
+    return Value(apply("+", node, number(start, dtype)) if start else node, (axis,))
+
+
+@ROWS.of("arange.default")
+def _count(names: Names, end: Any, **keywords: Any) -> Value:
+    return Value(names.index(axis := names.axis(names.result.shape[0])), (axis,))

@@ -1,0 +1,184 @@
+"""Matmuls, attention, convolutions and pools."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kgen.aten.operators.reductions import is_kept
+from kgen.aten.operators.rows import Rows
+from kgen.aten.values import Axes, Names, Value, joined, number, require, spread
+from kgen.model import build
+from kgen.model.build import apply
+from kgen.model.graph import Dims, Geometry, Node, Window, shared_geometry
+from kgen.symbolic import lift, var
+
+ROWS = Rows()
+Ints = Sequence[int]
+
+
+def _contracted(a: Node, b: Node, over: Dims) -> Node:
+    return build.matmul(spread(a, over), spread(b, over), over) if over else apply("*", a, b)
+
+
+@ROWS.of("mm.default bmm.default")
+def _matmul(names: Names, a: Value, b: Value) -> Any:
+    *batch, rows, summed = a.axes
+    columns = names.apart(b.axes[-1], a.dims)
+    return Value(_contracted(a.node, names.under(b, (*batch, summed, columns)), summed), (*batch, rows, columns))
+
+
+@ROWS.of("addmm.default baddbmm.default")
+def _linear(names: Names, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    def scaled(node: Node, factor: Any) -> Node:
+        return node if factor == 1 else apply("*", node, number(factor, names.dtype))
+
+    product: Any = _matmul(names, a, b)
+    node = scaled(product.node, alpha)
+    return Value(apply("+", node, scaled(names.under(bias, product.axes), beta)) if beta else node, product.axes)
+
+
+def _attention(
+    names: Names, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, scale: float | None
+) -> list[Value]:
+    """Only the result: what else these operators give is for their own backward pass, which PyTorch runs."""
+    require(not dropout and len(q.axes) == 4 and k.axes[2], "dropout, or a single key")
+    require(mask is None or mask.node.dtype.is_float, "a mask of bools")
+    (batch, heads, length, width), groups = names.shape(q), names.size(k.axes[1])
+    q = names.reshaped(q, (batch, groups, heads // groups, length, width))
+    b, g, u, i, d = q.axes
+    j = names.apart(k.axes[2], q.dims)
+    e = names.apart(v.axes[3], q.dims + j)
+    logit = _contracted(q.node, names.under(k, (b, g, j, d)), d)
+    logit = apply("*", logit, number(width**-0.5 if scale is None else scale, names.dtype))
+    tests = [apply("<=", names.index(j), names.index(i))] if causal else []
+    if mask:
+        logit = apply("+", logit, bias := names.under(mask, (b, g + u, i, j)))
+        tests.append(is_kept(bias))
+    keep = functools.reduce(functools.partial(apply, "and"), tests) if tests else None
+    weights = build.cast(build.reduce("softmax", spread(logit, j), j, keep), names.dtype)
+    return [Value(_contracted(weights, names.under(v, (b, g, j, e)), j), (b, g + u, i, e))]
+
+
+@ROWS.of("_scaled_dot_product_flash_attention_for_cpu")
+def _attention_on_cpu(
+    names: Names, q: Value, k: Value, v: Value, dropout_p: float = 0, is_causal: bool = False, *,
+    attn_mask: Value | None = None, scale: float | None = None,
+) -> list[Value]:  # fmt: skip
+    return _attention(names, q, k, v, attn_mask, dropout_p, is_causal, scale)
+
+
+@ROWS.of("_scaled_dot_product_flash_attention.default")
+def _flash_attention(
+    names: Names, q: Value, k: Value, v: Value, dropout_p: float = 0, is_causal: bool = False,
+    return_debug_mask: bool = False, *, scale: float | None = None,
+) -> list[Value]:  # fmt: skip
+    require(not is_causal or names.shape(q)[-2] == names.shape(k)[-2], "a causal mask that is not square")
+    return _attention(names, q, k, v, None, dropout_p, is_causal, scale)
+
+
+@ROWS.of("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def _attention_with_bias(
+    names: Names, q: Value, k: Value, v: Value, attn_bias: Value | None, compute_log_sumexp: bool,
+    dropout_p: float = 0, is_causal: bool = False, return_debug_mask: bool = False, *, scale: float | None = None,
+) -> list[Value]:  # fmt: skip
+    return _attention(names, q, k, v, attn_bias, dropout_p, is_causal, scale)
+
+
+def _each(setting: Ints, rank: int) -> Ints:
+    return list(setting) * rank if len(setting) == 1 else setting
+
+
+def _windows(names: Names, roles: Sequence[Dims], stride: Ints, pad: Ints, dilation: Ints) -> tuple[Window, ...]:
+    """`roles` are the dimensions of the image, of the taps and of the convolved."""
+    windows, settings = [], [_each(setting, len(roles[0])) for setting in (stride, dilation, pad, pad)]
+    for axis, (image, tap, convolved) in enumerate(zip(*roles, strict=True)):
+        parts = zip(vars(shared_geometry(axis)).values(), settings, strict=True)
+        fixed = {f"{shared.name}={setting[axis]}": lift(setting[axis]) for shared, setting in parts}
+        windows.append(window := Window(image, tap, convolved, Geometry(*map(var, fixed))))
+        names.definitions += fixed.items()
+        extent = window.convolved_extent(names.sizes | {name: value.value for name, value in fixed.items()})
+        require(extent == names.sizes[convolved], "a last window that is cut short")
+    return tuple(windows)
+
+
+def _singles(dims: Dims) -> Axes:
+    return tuple((dim,) for dim in dims)
+
+
+def _grouped(names: Names, x: Value, groups: int) -> tuple[Node, Dims, Dims, Dims, Dims]:
+    """An image, with the dimensions of its batch, its groups, the channels of one, and its spatial axes."""
+    spatial = tuple(map(names.single, x.axes[2:]))
+    node = spread(names.under(x, (*x.axes[:2], *_singles(spatial))), spatial)
+    channels = names.size(x.axes[1])
+    split = names.reshaped(Value(node, (x.axes[1],)), (groups, channels // groups))
+    group, channel = split.axes
+    return spread(split.node, x.axes[0] + group + channel), x.axes[0], group, channel, spatial
+
+
+def _convolve(names: Names, x: Value, f: Value, shape: Ints, groups: int, back: bool, *geometry: Ints) -> Value:
+    """`back` makes it the gradient of a convolution's image, which PyTorch also calls a transposed convolution."""
+    node, batch, group, summed, given = _grouped(names, x, groups)
+    kept, made = names.axis(shape[1] // groups), tuple(map(names.dim, shape[2:]))
+    taps = tuple(map(names.dim, names.shape(f)[2:]))
+    axes = (*((group + summed, kept) if back else (group + kept, summed)), *_singles(taps))
+    windows = _windows(names, (made, taps, given) if back else (given, taps, made), *geometry)
+    kind, weights = "conv_bwd_data" if back else "conv", spread(names.under(f, axes), joined(axes))
+    product = build.product(kind, node, weights, batch + group + kept + made, summed, windows)
+    return names.without_units(product, (batch, group + kept, *_singles(made)))
+
+
+@ROWS.of("convolution")
+def _convolution(
+    names: Names, x: Value, weight: Value, bias: Value | None, stride: Ints, padding: Ints, dilation: Ints,
+    transposed: bool, output_padding: Ints, groups: int,
+) -> Value:  # fmt: skip
+    require(len(x.axes) == len(weight.axes) and min(padding) >= 0, "no batch, or negative padding")
+    y = _convolve(names, x, weight, names.result.shape, groups, transposed, stride, padding, dilation)
+    return Value(apply("+", y.node, names.under(bias, y.axes[1:2])), y.axes) if bias else y
+
+
+@ROWS.of("convolution_backward")
+def _convolution_gradients(
+    names: Names, dy: Value, x: Value, weight: Value, bias_sizes: Any, stride: Ints, padding: Ints, dilation: Ints,
+    transposed: bool, output_padding: Ints, groups: int, output_mask: Sequence[bool],
+) -> list[Value]:  # fmt: skip
+    require(not transposed, "a transposed convolution")
+    of_image = _convolve(names, dy, weight, names.shape(x), groups, True, stride, padding, dilation)
+    node, batch, group, kept, convolved = _grouped(names, dy, groups)
+    _, channels, *extents = names.shape(weight)
+    channel, taps = names.axis(channels), tuple(map(names.dim, extents))
+    image = tuple(map(names.dim, names.shape(x)[2:]))
+    axes = (batch, group + channel, *_singles(image))
+    windows = _windows(names, (image, taps, convolved), stride, padding, dilation)
+    pixels = spread(names.under(x, axes), joined(axes))
+    product = build.product("conv_bwd_weight", pixels, node, group + kept + channel + taps, batch, windows)
+    of_bias = Value(build.reduce("sum", node, batch + convolved), (group + kept,))
+    return [of_image, names.without_units(product, (group + kept, channel, *_singles(taps))), of_bias]
+
+
+def _pooled(names: Names, function: str, x: Value, shape: Ints, extents: Ints, *geometry: Ints) -> Value:
+    require(names.dtype.is_float, "integers")
+    image, made = tuple(map(names.single, x.axes[-2:])), tuple(map(names.dim, shape[-2:]))
+    taps = tuple(map(names.dim, _each(extents, 2)))
+    node = spread(names.under(x, (*x.axes[:-2], *_singles(image))), image)
+    fill = build.cast(number(-math.inf if function == "max" else 0, names.dtype), names.dtype)
+    unfolded = build.unfold(node, fill, _windows(names, (image, taps, made), *geometry))
+    return names.without_units(build.reduce(function, unfolded, taps), (*x.axes[:-2], *_singles(made)))
+
+
+@ROWS.of("max_pool2d_with_indices")
+def _max_pool(
+    names: Names, x: Value, kernel_size: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,),
+    ceil_mode: bool = False,
+) -> list[Value]:  # fmt: skip
+    return [_pooled(names, "max", x, names.result[0].shape, kernel_size, stride or kernel_size, padding, dilation)]
+
+
+@ROWS.of("avg_pool2d")
+def _mean_pool(
+    names: Names, x: Value, kernel_size: Ints, stride: Ints = (), padding: Ints = (0,), ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> Value:  # fmt: skip
+    require(not divisor_override and (count_include_pad or not any(padding)), "another divisor")
+    return _pooled(names, "mean", x, names.result.shape, kernel_size, stride or kernel_size, padding, (1,))

@@ -1,0 +1,1 @@
+"""`torch.compile(model, backend="kgen")`. docs/models.md is its manual."""

@@ -1,0 +1,168 @@
+"""The table of ATen's operators, on PyTorch's own samples. Kernels are evaluated by the reference, not compiled."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import support
+
+from kgen.check.reference import Reference
+from kgen.sources import check_kernels
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("expecttest")
+
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.utils._pytree import tree_flatten, tree_unflatten  # noqa: E402
+
+from kgen.aten.cutting import steps_of  # noqa: E402
+from kgen.aten.kernels import Stretch  # noqa: E402
+from kgen.aten.operators import decompositions  # noqa: E402
+from kgen.backend.building import Options, built  # noqa: E402
+from kgen.backend.running import assembled  # noqa: E402
+
+CPU = torch.device("cpu")
+FUNCTIONAL = """avg_pool2d max_pool2d conv1d conv2d conv3d conv_transpose1d conv_transpose2d linear embedding gelu silu
+mish relu relu6 elu leaky_relu hardswish hardsigmoid hardtanh softplus layer_norm group_norm rms_norm batch_norm
+pad.constant pad.reflect cross_entropy nll_loss mse_loss glu normalize pixel_shuffle interpolate.nearest
+scaled_dot_product_attention adaptive_avg_pool2d"""
+OPERATORS = """abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid floor ceil trunc round fmax
+fmin mul maximum minimum clamp clamp_min clamp_max div.no_rounding_mode div.floor_rounding floor_divide remainder
+bitwise_and bitwise_or bitwise_not eq ne lt le gt ge isnan logical_and logical_or logical_not logical_xor add sub rsub
+reciprocal pow where masked_fill clone contiguous float long byte bool half full_like new_full fill view reshape squeeze
+unsqueeze permute transpose expand narrow select split split_with_sizes chunk unbind flip roll repeat slice_scatter
+select_scatter constant_pad_nd cat stack __getitem__ index_select gather index_put index_add scatter scatter_add tril
+sum mean amax amin argmax argmin max.reduction_with_dim min.reduction_with_dim max.reduction_no_dim any all var var_mean
+std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange full unfold diagonal"""
+NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
+TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
+OPERATORS_DRAWN, SAMPLES_DRAWN = 60, 3  # of each commit
+
+
+def evaluated(spec):
+    """What a `Kernel` would do with the same arguments."""
+    (problem,) = check_kernels([spec]).problems
+    program, sizes = problem.program, problem.sizes
+
+    def call(**given):
+        bits = {}
+        for tensor in program.inputs:
+            array = given[tensor.name].contiguous().flatten().view(torch.uint8).numpy()
+            bits[tensor.name] = array.view(f"u{tensor.dtype.bytes}").reshape([sizes[dim] for dim in tensor.dims])
+        reference = Reference(np, program, sizes, {}, bits)
+        for tensor, result in zip(program.outputs, program.results, strict=True):
+            exact = reference.value(result, {}).aligned(tensor.dims).exact
+            exact = np.array(np.broadcast_to(exact, [sizes[dim] for dim in tensor.dims]))
+            given[tensor.name].copy_(torch.from_numpy(exact).reshape(given[tensor.name].shape))
+
+    return call
+
+
+def run(function, tensors, compiles=False):
+    """The function's results through the table, and how many kernels that took."""
+    functional = torch.func.functionalize(function)
+    module = make_fx(functional, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+    steps = steps_of(module.graph)
+    specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
+    steps, kernels = built(steps, CPU, Options()) if compiles else (steps, {k: evaluated(x) for k, x in specs.items()})
+    with np.errstate(all="ignore"):
+        return assembled(module, steps, kernels, CPU)(list(tensors)), len(specs)
+
+
+@pytest.fixture(scope="module")
+def infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.full_name: info for info in op_db}
+
+
+def check(info, sample, compiles=False):
+    leaves, tree = tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        x, args, keywords = tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], tree)
+        results = tree_flatten(info.op(x, *args, **keywords))[0]
+        # The copies bring a view into a kernel. Of equal values, `topk` may give either's position.
+        return [result.clone() for result in results[: 1 if info.name == "topk" else None]]
+
+    expected = function(*(leaves[place].clone() for place in places))
+    # Cloned, an operand is worked out in the kernel, and else it is read by its strides.
+    computed = random.Random(str(sample.summary())).random() < 0.5
+    whole = (lambda *tensors: function(*(x.clone() for x in tensors))) if computed else function
+    try:
+        found, kernels = run(whole, [leaves[place] for place in places], compiles)
+    except (DataDependentOutputException, DynamicOutputShapeException):
+        return 0
+    for ours, theirs in zip(found, expected, strict=True):
+        # PyTorch rounds the partial results of 16-bit sums, which the reference does not.
+        tolerance = {2: 0.03, 4: 2e-5, 8: 1e-9}[theirs.itemsize] if theirs.is_floating_point() else 0
+        scale = theirs.nan_to_num(0, 0, 0).abs().max().item() + 1 if tolerance and theirs.numel() else 0
+        message = lambda text: f"{info.full_name}: {sample.summary()}\n{text}"  # noqa: E731
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True, msg=message)
+    return kernels
+
+
+def samples_of(info, dtype):
+    samples = info.sample_inputs("cpu", dtype)
+    return [x for x in samples if not x.kwargs.get("dropout_p") and not x.kwargs.get("max_norm")]
+
+
+def check_drawn(info, count, compiles=False):
+    draw = random.Random(f"{support.commit()} {info.full_name} {compiles}")
+    dtype = draw.choice([dtype for dtype in TYPES if dtype in info.supported_dtypes("cpu")])
+    samples, kernels = samples_of(info, dtype), []
+    with warnings.catch_warnings(action="ignore"):
+        for sample in draw.sample(samples, len(samples)):
+            kernels += filter(None, [check(info, sample, compiles)])
+            if len(kernels) == count:
+                break
+    assert kernels
+
+
+def test_every_name_is_pytorchs(infos):
+    assert set(NAMES) <= set(infos)
+
+
+@pytest.mark.parametrize("name", sorted(random.Random(support.commit()).sample(NAMES, OPERATORS_DRAWN)))
+def test_an_operator_means_what_it_does_in_pytorch(infos, name):
+    check_drawn(infos[name], SAMPLES_DRAWN)
+
+
+@pytest.mark.parametrize("name", sorted(random.Random(support.commit()).sample(NAMES, 3)))
+def test_and_so_does_its_compiled_kernel(infos, name):
+    check_drawn(infos[name], 1, compiles=True)
+
+
+def random_view(draw, x):
+    kind = draw.choice(["reshape", "reshape", "permute", "slice", "expand", "fold", "mix"])
+    place = draw.randrange(x.ndim)
+    if kind == "reshape":
+        shape, rest = [], x.numel()
+        for _ in range(draw.randrange(4)):
+            shape.append(draw.choice([n for n in range(1, rest + 1) if not rest % n]))
+            rest //= shape[-1]
+        return x.reshape(*shape, rest)
+    if kind == "permute":
+        return x.permute(draw.sample(range(x.ndim), x.ndim))
+    if kind == "slice":
+        return x[(slice(None),) * place + (slice(draw.randrange(x.shape[place]), None, draw.choice([1, 2])),)]
+    if kind == "expand":
+        return x.unsqueeze(place).expand(*x.shape[:place], 2, *x.shape[place:])
+    return x - x.amax(place, keepdim=True) if kind == "fold" else x + 2 * x.flatten().flip(0).view(x.shape)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_chain_of_views_keeps_its_elements(seed):
+    def function(x):
+        draw, x = random.Random(f"{support.commit()} {seed}"), x + 1
+        for _ in range(7):
+            x = random_view(draw, x)
+        return [x * 3]
+
+    x = torch.arange(72).view(6, 12)
+    (found,), kernels = run(function, [x])
+    assert kernels and torch.equal(found, function(x)[0])

@@ -1,0 +1,243 @@
+"""`torch.compile` with kgen as its back end, and models that `torch.export` has saved."""
+
+import copy
+import logging
+import pkgutil
+import tomllib
+
+import pytest
+from support import ROOT
+
+import kgen
+from kgen.engines.tuning import table_path
+from kgen.errors import Failure
+from kgen.runtime.gpu import Gpu
+from kgen.tables.targets import DEFAULT_TARGET
+
+torch = pytest.importorskip("torch")
+
+from tiny_models import Decoder, Encoder, ResNet  # noqa: E402
+
+from kgen.backend import building  # noqa: E402
+from kgen.backend.entry import compile_graph  # noqa: E402
+
+MODELS = {
+    "encoder": lambda: (Encoder(), torch.randn(2, 6, 16), torch.arange(6) < torch.tensor([[6], [4]])),
+    "decoder": lambda: (Decoder(), torch.randint(24, (2, 6))),
+    "resnet": lambda: (ResNet(), torch.randn(2, 3, 12, 12)),
+}
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def afresh(caplog):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, "kgen")
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def place(request):
+    return request.param
+
+
+def compiled(function, dynamic=False, **options):
+    return torch.compile(function, backend=compile_graph, fullgraph=True, dynamic=dynamic, options=options)
+
+
+def said(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "kgen"]
+
+
+def assert_near(found, expected, tolerance=1e-4):
+    """`expected` comes from the CPU, since cuDNN takes tf32 for f32."""
+    scale = max(expected.abs().max().item(), 0.01)
+    torch.testing.assert_close(found.cpu().to(expected.dtype), expected, rtol=0, atol=tolerance * scale)
+
+
+def test_the_entry_point_names_the_back_end():
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert pkgutil.resolve_name(points["torch_dynamo_backends"]["kgen"]) is compile_graph
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_a_model_runs_whole(name, place, caplog):
+    model, *inputs = MODELS[name]()
+    expected = model.eval()(*inputs)
+    assert_near(compiled(model.to(place))(*(x.to(place) for x in inputs)), expected)
+    (line,) = said(caplog)
+    assert line.startswith("kgen runs") and "PyTorch" not in line
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_training_step(name, place):
+    model, *inputs = MODELS[name]()
+    ours = copy.deepcopy(model).to(place)
+    expected, found = model(*inputs), compiled(ours)(*(x.to(place) for x in inputs))
+    gradient = torch.randn_like(expected)
+    expected.backward(gradient)
+    found.backward(gradient.to(place))
+    assert_near(found, expected)
+    for one, other in zip(ours.parameters(), model.parameters(), strict=True):
+        assert_near(one.grad, other.grad, 1e-3)
+    for one, other in zip(ours.buffers(), model.buffers(), strict=True):
+        assert_near(one, other)
+
+
+def test_what_kgen_cannot_say_runs_in_pytorch_and_is_named(place, caplog):
+    def function(x):
+        return torch.atan2(x * 2, x + 1).cumprod(1).T + 1
+
+    x = torch.randn(3, 5)
+    assert_near(compiled(function)(x.to(place)), function(x))
+    assert said(caplog) == [
+        "kgen runs 3 of 5 operators (kernels: 2, distinct: 2); PyTorch runs aten.atan2, aten.cumprod"
+    ]
+
+
+def test_inputs_are_mutated_and_results_alias_as_in_eager_mode(place):
+    def function(x, y):
+        x[1:].add_(y)
+        z = x * 2
+        return z, z.T, y[0]
+
+    x, y = torch.randn(3, 5), torch.randn(2, 5)
+    ours, other = x.to(place, copy=True), y.to(place)
+    found = compiled(function)(ours, other)
+    for one, expected in zip((*found, ours), (*function(x, y), x), strict=True):
+        assert_near(one, expected)
+    assert (found[0].data_ptr(), found[2].data_ptr()) == (found[1].data_ptr(), other.data_ptr())
+
+
+def test_dynamic_shapes_forwards_and_backwards(place):
+    def function(x):
+        return (x.flatten(0, 1) * x.shape[1]).softmax(1)[1:]
+
+    ours = compiled(function, dynamic=True)
+    for shape in [(2, 3, 5), (4, 7, 5), (2, 3, 5)]:
+        x = torch.randn(shape, requires_grad=True)
+        y = x.detach().to(place).requires_grad_()
+        found, expected = ours(y), function(x)
+        assert_near(found, expected)
+        assert_near(*(torch.autograd.grad(a.square().sum(), b)[0] for a, b in ((found, y), (expected, x))))
+
+
+@torch.no_grad()
+def test_a_weight_is_never_stale(place):
+    model, x = torch.nn.Linear(8, 4).to(place), torch.randn(3, 8, device=place)
+    ours = compiled(model)
+    for change in (
+        lambda: None,
+        lambda: model.weight.data.mul_(3),
+        lambda: setattr(model.bias, "data", model.bias + 1),
+    ):
+        change()
+        assert_near(ours(x), x.cpu() @ model.weight.cpu().T + model.bias.cpu())
+
+
+@torch.no_grad()
+def test_repeated_layers_share_a_kernel(monkeypatch, caplog):
+    seen = []
+
+    def uncompiled(steps, *settings):
+        seen.extend(step.kernel.name for step in steps)
+        raise kgen.Error("enough")
+
+    monkeypatch.setattr("kgen.backend.entry.built", uncompiled)
+    with pytest.raises(kgen.Error, match="enough"):
+        compiled(torch.nn.Sequential(*(Encoder() for _ in range(6))))(torch.randn(2, 6, 16))
+    assert len(set(seen)) <= 3 < len(seen)
+
+
+def test_a_chain_deeper_than_the_language_allows_is_cut(caplog):
+    def function(x):
+        for _ in range(80):
+            x = x * 3 % 101
+        return x
+
+    x = torch.arange(9, dtype=torch.int32)
+    assert torch.equal(compiled(function)(x), function(x))
+    assert "160 of 160" in said(caplog)[0]
+
+
+def softmax_of_double(x):
+    return (x * 2).softmax(1)
+
+
+def test_the_option_validate_finds_a_wrong_kernel(monkeypatch):
+    x = torch.randn(3, 5)
+    assert_near(compiled(softmax_of_double, validate=True)(x), softmax_of_double(x))
+    torch.compiler.reset()
+    monkeypatch.setattr(building.Emulator, "prepare", lambda *args, **keywords: lambda: None)
+    with pytest.raises(Failure, match=r"^map_\w+: "):
+        compiled(softmax_of_double, validate=True)(x)
+
+
+def test_the_option_specs_writes_kernels_and_reads_their_table(place, tmp_path):
+    x = torch.randn(3, 5)
+    compiled(softmax_of_double, specs=tmp_path / "new")(x.to(place))
+    (kernel,) = kgen.load(tmp_path / "new").values()
+    assert_near(kernel(x), softmax_of_double(x))
+    table = table_path(tmp_path / "new", DEFAULT_TARGET if place == "cpu" else Gpu().target)
+    table.parent.mkdir()
+    table.write_text("not a table")
+    torch.compiler.reset()
+    with pytest.raises(kgen.Error, match="not a tuning table"):
+        compiled(softmax_of_double, specs=tmp_path / "new")(x.to(place))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"validat": True}}, "no option validat"),
+        ({"options": {"validate": "no"}}, "True or False"),
+        ({"options": {"specs": True}}, "give a folder"),
+        ({"mode": "reduce-overhead"}, "Inductor's"),
+    ],
+)
+def test_a_wrong_setting_is_named(settings, message):
+    with pytest.raises(kgen.Error, match=message):
+        compile_graph(None, [], **settings)
+
+
+class Odd(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu().cumprod(1)
+
+
+@pytest.mark.parametrize("shapes", [None, ({0: torch.export.Dim.AUTO},)])
+def test_an_exported_model_is_read_as_specs(tmp_path, shapes):
+    model, x = Odd(8, 4, bias=False).requires_grad_(False), torch.randn(3, 8)
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=shapes), tmp_path / "odd.pt2")
+    with pytest.warns(UserWarning, match="aten.cumprod is unsupported"):
+        (kernel,) = kgen.load(tmp_path / "odd.pt2").values()
+    assert_near(kernel(x, model.weight), (x @ model.weight.T).relu())
+
+
+@pytest.mark.parametrize("content", [b"", b"text", b"PK\x03\x04" + bytes(60), b"PK\x05\x06" + bytes(18)])
+def test_a_damaged_model_gets_a_plain_message(tmp_path, content, capfd):
+    (tmp_path / "model.PT2").write_bytes(content)
+    with pytest.raises(kgen.Error, match=r"model\.PT2.*damaged"):
+        kgen.load(tmp_path / "model.PT2")
+    assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+@torch.no_grad()
+def test_a_cuda_graph_in_bf16_follows_new_inputs_and_weights(kind, caplog):
+    def draw():
+        return torch.randn(2, 128, 256).bfloat16() if kind == "encoder" else torch.randint(512, (2, 128))
+
+    model = (Encoder(256, 4) if kind == "encoder" else Decoder(512, 256, 64)).to("cuda", torch.bfloat16)
+    ours, x, graph = compiled(model), draw().cuda(), torch.cuda.CUDAGraph()
+    ours(x)
+    with torch.cuda.graph(graph):
+        found = ours(x)
+    x.copy_(draw())
+    next(model.parameters()).mul_(0.5)
+    graph.replay()
+    expected = copy.deepcopy(model).to("cpu", torch.float32)(x.cpu().float() if kind == "encoder" else x.cpu())
+    assert_near(found, expected, 0.03)
+    assert "PyTorch" not in said(caplog)[0]
