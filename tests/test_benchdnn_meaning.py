@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from importing import evaluate, load
+from ml_dtypes import float8_e4m3fn
 from support import check
 
 from kgen.lang.printer import print_kernels
@@ -230,3 +231,17 @@ def test_what_a_product_multiplies(one, options, product, modes):
 def test_imported_kernels_run(device, tmp_path, line):
     (tmp_path / "sample").write_text(line)
     assert check(device, print_kernels(import_file(tmp_path / "sample").kernels), edges=False)
+
+
+@pytest.mark.parametrize("rule", ["mx:e8m0", "dynamic_fp:f8_e4m3"])
+def test_block_scaled_fp4_with_computed_scales(one, device, rule):
+    given = "src:per_tensor:e8m0:1x32+wei:per_tensor:e8m0:32x1"
+    problem = one(f"--dt=f4_e2m1:f4_e2m1:f8_e4m3 --attr-scales={given}+dst:{rule}:1x16 4x64:64x32")
+    src, wei, scales = whole(4, 64), whole(64, 32), (2 ** whole(4, 2, low=-1, high=2), 2 ** whole(2, 32, low=0, high=2))
+    blocks = ((src * scales[0].repeat(32, 1)) @ (wei * scales[1].repeat(32, 0))).reshape(4, 2, 16)
+    largest = np.abs(blocks).max(2, keepdims=True)
+    scale = 2 ** (np.floor(np.log2(largest)) - 8) if "mx" in rule else np.maximum(largest / 448, 0.125)
+    scale = scale if "mx" in rule else scale.astype(float8_e4m3fn).astype(float)
+    expected = np.clip(blocks * (1 / scale), -448, 448).astype(float8_e4m3fn).astype(float).reshape(4, 32)
+    close(evaluate(problem, src=src, wei=wei, src_scale=scales[0], wei_scale=scales[1]), expected)
+    check(device, print_kernels([problem.program.kernel]), edges=False)

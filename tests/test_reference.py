@@ -162,6 +162,7 @@ def test_rounding_is_ml_dtypes_at_and_beside_every_tie(dtype):
     assert values[-1] == ml_dtypes.finfo(numpy_dtype(dtype)).max
     ties = ((values[:-1] + values[1:]) / 2).astype("float32")
     x = np.concatenate([ties, np.nextafter(ties, INF), np.nextafter(ties, -INF)])
+    x = x[x >= ties[0]] if dtype.is_exponent else x  # ml_dtypes rounds up all that lies between its two least values
     np.testing.assert_array_equal(round_to(np, x.astype(float), dtype), x.astype(numpy_dtype(dtype)).astype(float))
 
 

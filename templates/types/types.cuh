@@ -29,6 +29,10 @@ using f64 = double;
 using s4 = s8;  // in a register; memory holds two to a byte
 
 using u4 = u8;  // in a register; memory holds two to a byte
+
+enum class f4e2m1 : u8 {};  // in a register; memory holds two to a byte
+
+enum class f8e8m0 : u8 {};
 {% for dtype in narrow_floats %}
 
 enum class {{ dtype }} : u{{ dtype.bits }} {};

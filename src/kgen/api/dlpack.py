@@ -10,12 +10,12 @@ import numpy as np
 
 from kgen.errors import Error
 from kgen.runtime.device import numpy_dtype
-from kgen.tables.dtypes import BF16, F8E4M3, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ
+from kgen.tables.dtypes import BF16, F8E4M3, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F8E8M0
 
 # These and the two structures are as in dlpack.h.
 _HOST, _UNSIGNED, _READ_ONLY = 1, 1, 1
 # NumPy's DLPack has none of these types, and CuPy's only the first. They cross it as unsigned integers.
-_NARROW_FLOATS = {4: BF16, 10: F8E4M3, 11: F8E4M3FNUZ, 12: F8E5M2, 13: F8E5M2FNUZ}
+_NARROW_FLOATS = {4: BF16, 10: F8E4M3, 11: F8E4M3FNUZ, 12: F8E5M2, 13: F8E5M2FNUZ, 14: F8E8M0}
 _CODES = {dtype.numpy: code for code, dtype in _NARROW_FLOATS.items()}
 _REFUSALS = (BufferError, ImportError, RuntimeError, TypeError, ValueError)
 

@@ -51,7 +51,8 @@ def scalars_of(program: Program, given: Mapping[str, Any]) -> Scalars:
 def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The array's shape and strides, counted in the tensor's elements."""
     name, dtype = tensor.name, tensor.dtype
-    if view.dtype != (wanted := "uint8" if dtype.is_packed else dtype.numpy):
+    wanted = "uint8" if dtype.is_packed else dtype.numpy
+    if view.dtype != wanted and not (dtype.is_exponent and view.dtype == "uint8"):  # as checkpoints store them
         hint = _packing_hint(name, view.dtype) if dtype.is_packed else "convert it first"
         raise Error(f"{name} must be {wanted}, as it is declared {dtype}, and is {view.dtype}", hint=hint)
     shape = declared_shape(tensor, view.shape)

@@ -38,7 +38,7 @@ def encode(values: Array, dtype: DType) -> Array:
 def decode(xp: Any, bits: Array, dtype: DType) -> Array:
     """Bits to float64."""
     if dtype.is_float and dtype.bits < 32:
-        return xp.asarray(_every_value(xp, dtype).take(bits))
+        return xp.asarray(_every_value(xp, dtype).take(bits & 15 if dtype.is_packed else bits))
     return bits.view("uint8" if dtype == BOOL else dtype.numpy).astype(xp.float64)
 
 
@@ -53,6 +53,8 @@ def _pool(xp: Any, dtype: DType, distribution: Distribution) -> Array:
     random = np.random.default_rng(0)
     if dtype == BOOL:
         return xp.asarray(random.integers(0, 2, _POOL, np.uint8))
+    if dtype.is_packed and dtype.is_float and distribution.kind != "whole":
+        return xp.asarray(random.integers(*((1, 8) if distribution.positive else (0, 16)), _POOL, np.uint8))
     if dtype.is_packed and distribution.kind != "whole":
         return xp.asarray(
             encode(random.integers(int(distribution.positive or dtype.lowest), int(dtype.largest) + 1, _POOL), dtype)
@@ -64,7 +66,7 @@ def _pool(xp: Any, dtype: DType, distribution: Distribution) -> Array:
     else:
         spread = 1 if dtype.is_float else _INTEGER_SPREAD * (2 if dtype.kind == "unsigned" else 1)
         values = random.standard_normal(_POOL) * (distribution.scale * spread)
-    if distribution.positive or dtype.kind == "unsigned":
+    if distribution.positive or dtype.lowest >= 0:
         values = np.abs(values) + (distribution.positive and distribution.kind == "normal") * (
             0.25 if dtype.is_float else 1
         )

@@ -147,7 +147,7 @@ def _cancelling(xp: Any, node: Product, sizes: Values, tensors: dict[str, Array]
         if load and dim in load.dims:
             bits = xp.moveaxis(tensors[load.tensor], load.dims.index(dim), 0)
             mirrored = bits[:half][::-1].copy()
-            if not negated and load.dtype.kind in ("float", "signed"):
+            if not negated and load.dtype.lowest < 0:
                 sign = bits.dtype.type(1 << load.dtype.bits - 1)
                 mirrored, negated = mirrored ^ sign if load.dtype.is_float else -mirrored, True
             bits[sizes[dim] - half :] = mirrored

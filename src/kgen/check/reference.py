@@ -135,12 +135,13 @@ class Reference:
         xp, source = self.xp, node.args[0]
         places = [arg.aligned(node.dims) for arg in args[-len(node.picked) :]]
         at = {dim: place.exact for dim, place in zip(node.picked, places, strict=True)}
+        fill = Value(xp.asarray(node.dtype.lowest), ()) if node.dtype.is_exponent else None  # it has no zero
         if isinstance(source, Load):  # of a table, only the rows that are picked are decoded
             bits = self._bits(source, {dim: part for dim, part in ranges.items() if dim not in at})
             take, inside = positions.taker(xp, source.dims, bits.shape, at, ranges)
-            value = positions.chosen(xp, inside, self._decoded(take(bits), node))
+            value = positions.chosen(xp, inside, self._decoded(take(bits), node), fill)
         else:
-            value = positions.pick(xp, args[0], at, ranges)
+            value = positions.pick(xp, args[0], at, ranges, fill)
         return positions.doubted(xp, value, places)
 
     def windows(self, dims: Dims, roots: Iterable[Node] | None = None) -> Iterator[Window]:

@@ -62,8 +62,7 @@ def vector_code(results: Mapping[str, Node], vectors: Mapping[Node, str], width:
         node = _moved(result, vectors)
         if node in vectors:
             after.append(f"const Vec<{node.dtype}, {width}> {name} = {vectors[node]};")
-        elif isinstance(node, Cast) and _is_narrow_float(node.dtype) and node.args[0].dtype == F32:
-            # Narrow floats convert two at a time.
+        elif isinstance(node, Cast) and _converts_in_pairs(node.dtype) and node.args[0].dtype == F32:
             wide = vectors.get(node.args[0], f"wide_{name}")
             computed |= {} if node.args[0] in vectors else {wide: node.args[0]}
             after.append(f"const Vec<{node.dtype}, {width}> {name} = to_{node.dtype}({wide});")
@@ -123,6 +122,10 @@ def _as_f32(value: float) -> bytes:
 
 def _is_narrow_float(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits < 32
+
+
+def _converts_in_pairs(dtype: DType) -> bool:
+    return _is_narrow_float(dtype) and not (dtype.is_packed or dtype.is_exponent)
 
 
 def convert(text: str, source: DType, to: DType, wraps: bool = False) -> str:

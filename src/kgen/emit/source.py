@@ -62,7 +62,7 @@ def _definitions(dialect: str, target: Target) -> list[_Definition]:
         "target": target,
         "dialect": dialect,
         "dtypes": [*DTYPES.values(), TF32],
-        "narrow_floats": [dtype for dtype in DTYPES.values() if dtype.is_float and dtype.bits < 32],
+        "narrow_floats": [x for x in DTYPES.values() if x.is_float and 8 <= x.bits < 32 and not x.is_exponent],
         "ptx_types": PTX_TYPES,
         "functions": [function for function in FUNCTIONS.values() if not function.is_operator],
     }

@@ -102,7 +102,8 @@ class _Picker:
 
     def _pick(self, x: Node, positions: Mapping[str, Node]) -> Node:
         whole = build.pick(x, positions)
-        if isinstance(x, Cast) and (x.dtype.holds(x.args[0].dtype) or x.dtype.is_packed):
+        has_zero = not any(arg.dtype.is_exponent for arg in x.args)
+        if isinstance(x, Cast) and has_zero and (x.dtype.holds(x.args[0].dtype) or x.dtype.is_packed):
             return cast(self._pick(x.args[0], positions), x.dtype, x.wraps)  # it makes 0 of 0
         if not isinstance(whole, Pick) or whole is x or isinstance(x, Load) or not self._pays(whole):
             return whole

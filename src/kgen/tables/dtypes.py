@@ -28,6 +28,11 @@ class DType:
         return self.bits == 4
 
     @property
+    def is_exponent(self) -> bool:
+        """Whether its values are the powers of two, and NaN. It has neither a sign nor a zero."""
+        return self.is_float and not self.mantissa_bits
+
+    @property
     def bytes(self) -> int:
         """Bytes of the smallest addressable unit that holds an element."""
         return max(1, self.bits // 8)
@@ -40,6 +45,8 @@ class DType:
 
     @property
     def lowest(self) -> float:
+        if self.is_exponent:
+            return self.smallest
         return -self.largest if self.is_float else -self.largest - 1 if self.kind == "signed" else 0
 
     @property
@@ -56,17 +63,20 @@ class DType:
 
     def holds(self, other: DType) -> bool:
         """Whether every value of `other` is exactly a value of this type."""
+        if self.is_exponent:
+            return other == self
         if other.is_float and (not self.is_float or self.mantissa_bits < other.mantissa_bits):
             return False
         if self.is_float and not other.is_float:
             return other.largest <= 1 << (self.mantissa_bits + 1)
-        if self.is_float and (self._smallest > other._smallest or self.unsigned_zero > other.unsigned_zero):
+        if self.is_float and (self.smallest > other.smallest or self.unsigned_zero > other.unsigned_zero):
             return False
         return self.lowest <= other.lowest and other.largest <= self.largest
 
     @property
-    def _smallest(self) -> float:
-        return 2.0 ** (1 - self.exponent_bias - self.mantissa_bits)
+    def smallest(self) -> float:
+        """A float's least value above zero."""
+        return 2.0 ** (1 - self.is_exponent - self.exponent_bias - self.mantissa_bits)
 
     def __str__(self) -> str:
         return self.name
@@ -81,6 +91,9 @@ F8E5M2 = DType("f8e5m2", 8, "float", "float8_e5m2", 2, 15, 57344.0, saturates=Tr
 # gfx942's flavour of fp8. The same bits mean half as much.
 F8E4M3FNUZ = DType("f8e4m3fnuz", 8, "float", "float8_e4m3fnuz", 3, 8, 240.0, saturates=True, unsigned_zero=True)
 F8E5M2FNUZ = DType("f8e5m2fnuz", 8, "float", "float8_e5m2fnuz", 2, 16, 57344.0, saturates=True, unsigned_zero=True)
+# The elements and the scales of OCP's microscaling formats. The first has no NaN, and makes 0 of one.
+F4E2M1 = DType("f4e2m1", 4, "float", "float4_e2m1fn", 1, 1, 6.0, saturates=True)
+F8E8M0 = DType("f8e8m0", 8, "float", "float8_e8m0fnu", 0, 127, 2.0**127, saturates=True)
 S64 = DType("s64", 64, "signed", "int64")
 S32 = DType("s32", 32, "signed", "int32")
 S8 = DType("s8", 8, "signed", "int8")
@@ -89,7 +102,7 @@ S4 = DType("s4", 4, "signed", "int8")
 U4 = DType("u4", 4, "unsigned", "uint8")
 BOOL = DType("bool", 8, "bool", "bool")
 
-_FLOATS = (F64, F32, F16, BF16, F8E4M3, F8E5M2, F8E4M3FNUZ, F8E5M2FNUZ)
+_FLOATS = (F64, F32, F16, BF16, F8E4M3, F8E5M2, F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F4E2M1)
 DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, S64, S32, S8, U8, S4, U4, BOOL)}
 
 # What tensor cores make of f32 under `math tf32`. No tensor has this type.

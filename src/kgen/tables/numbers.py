@@ -11,13 +11,13 @@ def spacing(xp: Any, x: Array, dtype: DType) -> Array:
     if not dtype.is_float:
         return 1.0
     exponent_bits = xp.asarray(x).view(xp.int64) & 0x7FF0000000000000
-    binade = xp.clip(xp.asarray(exponent_bits).view(xp.float64), 2.0 ** (1 - dtype.exponent_bias), 2.0**1023)
+    binade = xp.clip(xp.asarray(exponent_bits).view(xp.float64), dtype.smallest * 2**dtype.mantissa_bits, 2.0**1023)
     return binade * 2.0**-dtype.mantissa_bits
 
 
 def saturate(xp: Any, x: Array, dtype: DType) -> Array:
     """Limit x to the dtype's range, if conversion to it does."""
-    if dtype.is_float:
+    if dtype.is_float and not dtype.is_packed:
         return xp.clip(x, dtype.lowest, dtype.largest) if dtype.saturates else x
     return xp.clip(xp.where(xp.isnan(x), 0.0, x), float(dtype.lowest), float(dtype.largest))
 

@@ -8,7 +8,7 @@ from kgen.importers.benchdnn import values
 from kgen.importers.benchdnn.case import Binary, Eltwise, Extra, Mask, PostOp, Quantity, Sum
 from kgen.importers.benchdnn.layouts import POST_OP_POLICIES, QUANTITY_POLICIES, check_tag
 from kgen.importers.benchdnn.post_ops import BINARY, ELTWISE
-from kgen.tables.dtypes import S32
+from kgen.tables.dtypes import DTYPES, S32
 
 MAX_POST_OPS = 32  # as in oneDNN
 _ARGUMENTS = {"src": "src", "src0": "src", "wei": "wei", "dst": "dst"}
@@ -44,9 +44,10 @@ def _quantity(text: str, default_dtype: str) -> Quantity:
     form = "ARG:POLICY[:VALUE][:DT[:G0xG1]], as in src:common:0.5 or wei:per_ocic:f16:32x1"
     argument, policy, *rest = values.fields(text, 5, form)
     argument = _ARGUMENTS[values.one_of(argument, _ARGUMENTS, "argument")]
-    if policy in ("mx", "dynamic_fp"):
-        raise Unsupported(f"kgen has no block scaling ({policy})")
-    mask = _mask(policy, QUANTITY_POLICIES)
+    computed = policy if policy in ("mx", "dynamic_fp") else None
+    if computed and (argument, default_dtype) != ("dst", "f32"):
+        raise Unsupported(f"invalid in benchdnn too: only the scales of dst can be computed ({policy})")
+    mask = "per_tensor" if computed else _mask(policy, QUANTITY_POLICIES)
     number, value = rest[0].removesuffix("*"), None  # the star once meant "given at run time"
     if values.is_real(number) or rest[0] == "*":
         value, rest = values.real(number, "a value") if number else None, [*rest[1:], ""]
@@ -56,7 +57,9 @@ def _quantity(text: str, default_dtype: str) -> Quantity:
     if len(groups) not in (0, 2):
         raise Error(f"groups cannot be {rest[1]!r}", hint="they cover the last two axes, as in 32x1")
     dtype = values.dtype(rest[0]) if rest[0] else default_dtype
-    return Quantity(argument, mask, dtype, value if mask == 0 else None, groups)
+    if computed and not (groups and DTYPES[dtype].is_float):
+        raise Unsupported(f"block scaling needs a float type and groups, as in dst:{policy}:e8m0:1x32")
+    return Quantity(argument, mask, dtype, value if mask == 0 else None, groups, computed)
 
 
 def _mask(text: str, policies: tuple[str, ...]) -> Mask:

@@ -16,6 +16,7 @@ class Quantity:
     dtype: str
     value: float | None = None
     groups: Shape = ()
+    computed: str | None = None  # mx or dynamic_fp: the rule by which the matmul works out this scale of dst itself
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 
 from kgen.importers.benchdnn.case import Shape
 from kgen.importers.benchdnn.layouts import Frame, layout
-from kgen.model.syntax import Axis, Call, Expr, Input, Let, Name
+from kgen.model.syntax import Axis, Call, Expr, Input, Let, Name, Output
 
 
 def call(function: str, *args: Expr) -> Call:
@@ -15,6 +15,7 @@ class Draft:
     def __init__(self) -> None:
         self.operands: dict[str, Input] = {}
         self.lets: dict[str, Let] = {}
+        self.outputs: list[Output] = []  # besides dst
         self.values: dict[str, int | float] = {}
         self.features: list[str] = []  # the words of the kernel's name
 

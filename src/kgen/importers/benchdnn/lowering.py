@@ -1,6 +1,7 @@
 """Writes one oneDNN matmul as a kernel and a size, in oneDNN's order of operations."""
 
 import functools
+import math
 import string
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from kgen.importers.benchdnn import post_ops
 from kgen.importers.benchdnn.case import Case, Eltwise, Quantity
 from kgen.importers.benchdnn.draft import Draft, call
 from kgen.importers.benchdnn.layouts import Frame, axis_order, frames, masked, table_axes
-from kgen.model.syntax import Expr, Kernel, Name, Number, Output, Setting
+from kgen.model.syntax import Call, Expr, Kernel, Name, Number, Output, Setting
 from kgen.tables.dtypes import BF16, DTYPES, F16, F32, S8, DType, promote
 
 _TENSORS = ("src", "wei", "dst")
@@ -36,14 +37,14 @@ def lower(case: Case) -> tuple[Kernel, tuple[Setting, ...]]:
     axes = draft.axes("dst", frame["dst"], case.dst_tag, case.strides[2])
     factors = [_factor(draft, case, name, frame[name]) for name in _TENSORS[:2]]
     _check_accumulation(case, factors)
-    product, math = _product(case, factors)
+    product, modes = _product(case, factors)
     value = _epilogue(draft, case, product, factors, frame["dst"])
     kernel = Kernel(
-        "_".join([*_signature(case), *draft.features, *math]),
+        "_".join([*_signature(case), *draft.features, *modes]),
         tuple(sorted(draft.operands.values(), key=lambda operand: operand.axes is None)),
-        (Output("dst", case.dtypes[2], axes, value),),
+        (Output("dst", case.dtypes[2], axes, value), *draft.outputs),
         tuple(draft.lets.values()),
-        tuple(map(Name, math)),
+        tuple(map(Name, modes)),
     )
     dimensions = (*frame["dst"], frame["src"][-1])
     sizes = {name: extent for dim in dimensions if dim for name, extent in dim.parts.items()}
@@ -98,7 +99,7 @@ def _factor(draft: Draft, case: Case, tensor: str, frame: Frame) -> _Factor:
 
 def _difference_type(case: Case, stored: DType, zero_point: Quantity) -> DType | None:
     """A type that holds an integer less its zero point, and that tensor cores multiply, as they do not s32."""
-    if stored.is_packed and DTYPES[zero_point.dtype].is_packed:
+    if {stored.name, zero_point.dtype} <= {"s4", "u4"}:
         return S8
     # Products of f16 are summed in f32, as in benchdnn's reference. Only an s32 result could show every bit of s32.
     may_sum_in_f32 = case.dtypes[2] != "s32" and case.accumulation != "s32"
@@ -136,11 +137,33 @@ def _epilogue(draft: Draft, case: Case, product: Expr, factors: list[_Factor], d
         x = call("f32", x)  # post-ops work in f32, where s32 could overflow
     for op in case.post_ops:
         x = post_ops.apply(draft, op, x, dst, case.dtypes[2])
-    if scale := _of(case.scales, "dst"):
+    if (scale := _of(case.scales, "dst")) and scale.computed:
+        x = draft.let("unscaled", x if is_float else call("f32", x))
+        x = call("*", x, call("/", Number(1), _computed_scale(draft, x, scale, dst, DTYPES[case.dtypes[2]])))
+    elif scale:
         x = call("*", x, call("/", Number(1), _declare(draft, "dst_scale", scale, dst)))
     if zero_point := _of(case.zero_points, "dst"):
         x = call("+", x, _declare(draft, "dst_zp", zero_point, dst))
     return x
+
+
+def _computed_scale(draft: Draft, x: Expr, scale: Quantity, dst: Frame, stored: DType) -> Name:
+    """It follows from each group's largest size, and is a second output."""
+    axes, dtype = table_axes(scale, dst), DTYPES[scale.dtype]
+    kept = {name for axis in axes for name in axis.dims}
+    over = tuple(name for dim in dst if dim for name in dim.parts if name not in kept)
+    largest = Call("amax", (x,), over) if over else call("abs", x)
+    if scale.computed == "mx":
+        # The cast rounds up from 1.5, so this is the power of two at or below the largest.
+        power = call("f8e8m0", call("*", largest, Number(0.75)))
+        value = call("*", power, Number(2.0 ** -math.floor(math.log2(stored.largest))))
+    else:
+        ratio = call("/", largest, Number(stored.largest))
+        value = call("clamp", ratio, Number(2 * dtype.roundoff), Number(dtype.largest))
+    rounded = draft.let("scale", call(dtype.name, value))
+    draft.features.append(str(scale.computed))
+    draft.outputs.append(Output("dst_scale", dtype.name, axes, rounded))
+    return rounded
 
 
 def _check_accumulation(case: Case, factors: list[_Factor]) -> None:

@@ -10,8 +10,8 @@ from kgen.tables.dtypes import F32
 MAX_RANK = 12
 GROUPED = "grouped (ragged) matmul"
 _TYPES = {name: name for name in ("f64", "f32", "f16", "bf16", "s32", "s8", "u8", "s4", "u4")}
-_TYPES |= {"f8_e5m2": "f8e5m2", "f8_e4m3": "f8e4m3"}
-_FOREIGN_TYPES = {"f4_e2m1": "fp4", "f4_e3m0": "fp4", "e8m0": "block scaling"}
+_TYPES |= {"f8_e5m2": "f8e5m2", "f8_e4m3": "f8e4m3", "f4_e2m1": "f4e2m1", "e8m0": "f8e8m0"}
+_FOREIGN_TYPES = {"f4_e3m0": "fp4 without a mantissa"}
 _FOREIGN_TYPES |= dict.fromkeys(("s2", "u2", "u3"), "integers under 4 bits")
 _WHOLE = re.compile(r"[+-]?[0-9]{1,15}")
 _REAL = re.compile(r"[+-]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})(e-?[0-9]{1,3})?|-?inf")

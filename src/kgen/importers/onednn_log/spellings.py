@@ -38,7 +38,8 @@ def attributes(text: str) -> Iterator[tuple[str, str]]:
 def _quantity(text: str) -> str:
     head, _, last = text.lower().rpartition(":")
     if last in ("dynamic_mx", "dynamic_fp"):
-        return f"{text.partition(':')[0]}:{'mx' if last == 'dynamic_mx' else last}"
+        argument, *fields = head.split(":")
+        return ":".join([argument, "mx" if last == "dynamic_mx" else last, *fields[1:]])
     # oneDNN 2 marks a value that is given at run time with a NaN.
     return head if last in ("host_scalar", "nan", "-nan") else text
 
