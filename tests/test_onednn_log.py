@@ -82,7 +82,6 @@ def test_the_first_logs_give_sizes_by_letter(tmp_path):
     ("logged", "reason"),
     [
         (line(attributes="attr-scales:src0:3:e8m0:1x32:dynamic_mx"), "only the scales of dst"),
-        (line(attributes="attr-scales:dst:3:f8_e4m3:1x16:dynamic_fp"), "block scaling"),
         (line(attributes="attr-post-ops:binary_add:f16:3:AB8a8b:48x1"), "blocked"),
         (line(problem="64x32:4x32x16"), "grouped"),
     ],

@@ -8,8 +8,12 @@ INLINE f4e2m1 to_f4e2m1(f32 x) {
   return f4e2m1(x != x ? 0 : bit_cast<u32>(x) >> 28 & 8 | code);
 }
 
-// Code 0 is 2^-127, a subnormal, and code 255 is NaN.
-INLINE f32 from_f8e8m0(f8e8m0 x) { return bit_cast<f32>(u32(x) << 23 | (u32(x) - 1 < 254 ? 0 : 0x400000)); }
+// Code 0 is 2^-127, a subnormal. Code 255 is NaN, as infinity times zero is.
+INLINE f32 from_f8e8m0(f8e8m0 x) {
+  const u32 bits = u32(x) << 23;
+  const f32 power = bit_cast<f32>(bits > 0x400000 ? bits : 0x400000);
+  return power * 0.0f + power;
+}
 
 // The nearest power of two, with ties upwards. It saturates at both ends.
 INLINE f8e8m0 to_f8e8m0(f32 x) {

@@ -19,7 +19,7 @@ from kgen.check.bounds import (
     uniform,
 )
 from kgen.check.masks import any_true
-from kgen.model.graph import Cast, Collective, Node, Product, Reduce, uncast, walk
+from kgen.model.graph import Apply, Cast, Collective, Load, Node, Product, Reduce, uncast, walk
 from kgen.symbolic import Values
 from kgen.tables.dtypes import BF16, F16, F32, TF32
 from kgen.tables.functions import Array
@@ -106,6 +106,24 @@ def _underflow(xp: Any, arg: Node, operand: Value, flushed_below: float) -> Slac
     return None if errors is None else uniform(errors)
 
 
+def _multiplied(operand: Node, node: Product) -> Node:
+    """What tensor cores may get of an operand: itself, or its one factor that reads a tensor all along the sum.
+
+    The other factors may then be applied to blocks of the sum. That rounds less often than applying them to each term.
+    """
+
+    def is_scaling(x: Node) -> bool:
+        return isinstance(x, Apply) and x.function.name == "*" and x.dtype == F32
+
+    def spans(factor: Node) -> list[Node]:
+        return [x for x in walk([factor]) if isinstance(x, Load | Collective) and set(node.over) <= set(x.dims)]
+
+    operand = uncast(operand)
+    tensors = [spans(x) for x in walk([operand], stop=lambda x: not is_scaling(x)) if not is_scaling(x) and spans(x)]
+    is_scaled = is_scaling(operand) and not node.windows and len(tensors) == 1
+    return max(tensors[0], key=lambda x: x.dtype.bits) if is_scaled else operand
+
+
 def _rounding_slack(
     xp: Any,
     node: Product,
@@ -115,7 +133,7 @@ def _rounding_slack(
     sizes: Values,
     arithmetic: Arithmetic,
 ) -> Slack:
-    terms, bits = node.terms(sizes), [uncast(arg).dtype.bits for arg in node.args]
+    terms, bits = node.terms(sizes), [_multiplied(arg, node).dtype.bits for arg in node.args]
     as_tf32 = "tf32" in arithmetic.math and node.dtype == F32
     # Tensor cores may take any operands whose values fit 16 bits, however those were worked out.
     narrow = node.dtype == F32 and all(width < 32 or x.is_short for width, x in zip(bits, operands, strict=True))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kgen.model.graph import Node, Product, uncast, walk
 from kgen.model.program import Program
+from kgen.normal.fields import with_fields_loaded
 from kgen.normal.folds import Fold
 from kgen.normal.leaves import addressed
 from kgen.normal.loops import Access, Dimensions, Group, Loop, Merger, innermost
@@ -120,6 +121,7 @@ class Contraction:
     epilogue: Epilogue
     conditions: tuple[Int, ...]
     math: frozenset[str]
+    has_factors: bool = field(default=False, kw_only=True)  # an operand reads several tensors, such as its scales
 
     @property
     def accumulator(self) -> DType:
@@ -165,7 +167,7 @@ def twin_of(first: Product, second: Product) -> tuple[int, Node] | None:
 def matmul_form(program: Program, sizes: Values, row: Collection[str] = ()) -> Contraction:
     """The dimensions of a `row` are one operand's own. They get a side to themselves: its others join the batch."""
     dimensions = Dimensions.of(program, sizes)
-    found = addressed(program, program.results, dimensions, sizes)
+    found = with_fields_loaded(addressed(program, program.results, dimensions, sizes), sizes)
     program = replace(program, results=found.results)
     product = program.products[0]
     a, b = product.args
@@ -215,5 +217,6 @@ def assemble(
     merger = Merger([*a.accesses, *b.accesses, *epilogue.accesses])
     batch, m, n, k = map(merger.group, (batch, m, n, k))
     a, b, epilogue = a.mapped(merger.access), b.mapped(merger.access), epilogue.mapped(merger.access)
-    form = Contraction(batch, m, n, k, a, b, epilogue, conditions, program.math)
+    has_factors = any(len(x.loads) > 1 for x in (a, b))
+    form = Contraction(batch, m, n, k, a, b, epilogue, conditions, program.math, has_factors=has_factors)
     return form.transposed() if form.epilogue.stores[0].stride(innermost(m)) == ONE else form

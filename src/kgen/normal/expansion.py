@@ -26,7 +26,7 @@ from kgen.model.graph import (
     walk,
 )
 from kgen.model.program import Program
-from kgen.normal.precision import narrowed_operands
+from kgen.normal.precision import narrowed_operands, scaled_operands
 from kgen.symbolic import Values, total, var
 from kgen.tables.dtypes import S32, S64
 
@@ -35,9 +35,13 @@ _MOST_COPIED_NODES = 120
 
 
 def expansions(program: Program, sizes: Values) -> list[Program]:
-    """A pick of a product or a reduction reads its stored result. In a second form it computes only what it picks."""
+    """A pick of a product or a reduction reads its stored result. In a second form it computes only what it picks.
+
+    Likewise a sum of scaled products is as it was written, or else one product.
+    """
     lowered = _rewritten(program, lambda node: _LOWERINGS[type(node)](node) if type(node) in _LOWERINGS else node)
-    forms = (_rewritten(lowered, _Picker(program, sizes, enters).rule) for enters in (False, True))
+    forms = [_rewritten(lowered, _Picker(program, sizes, enters).rule) for enters in (False, True)]
+    forms += [_rewritten(form, scaled_operands) for form in forms]
     return [_rewritten(form, narrowed_operands) for form in {form.results: form for form in forms}.values()]
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.model import build
-from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, Product, rewrite, uncast, walk
+from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, Product, Reduce, rewrite, uncast, walk
 from kgen.symbolic import Int, lift, maximum, product, total, var
 from kgen.tables.dtypes import BF16, BOOL, F16, F32, S8, S32, S64, U8, DType
 
 _HALVES = (F16, BF16)
 _NARROW = (S8, U8, *_HALVES, F32)
+_MOST_FACTORS = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def _constant(value: float) -> _Values:
 def _applied(node: Apply, args: list[_Values]) -> _Values | None:
     name, args = node.function.name, args[node.function.name == "where" :]
     spans = [arg.span for arg in args if arg.span]
+    if name == "bit_and" and (masks := [high for low, high in spans if low >= 0]):
+        return _whole(0, min(masks))
     if len(spans) == len(args) and name in ("+", "-", "*"):
         ends = [node.function.reference(None, x, y) for x in spans[0] for y in spans[1]]
         return _whole(min(ends), max(ends))
@@ -100,6 +103,35 @@ def operand_types(node: Product) -> tuple[DType, DType]:
         if bytes_a and bytes_b and not node.dtype.is_float and BOOL not in (a.dtype, b.dtype):
             return bytes_a[0], bytes_b[0]
     return node.dtype, node.dtype
+
+
+def factors_of(node: Node) -> list[Node]:
+    """The values whose product in f32 it is, if they are few; or else itself."""
+    factors = [node]
+    for _ in range(_MOST_FACTORS):
+        products = (x for x in factors if isinstance(x, Apply) and x.function.name == "*" and x.dtype == F32)
+        if found := next(products, None):
+            factors[factors.index(found) : factors.index(found) + 1] = found.args
+    return factors
+
+
+def scaled_operands(node: Node) -> Node:
+    """A rule: a sum of scaled products, one for each block, is one product of scaled operands."""
+    if not isinstance(node, Reduce) or node.reduction.name != "sum" or node.args[1:]:
+        return node
+    factors = factors_of(node.args[0])
+    product = next((x for x in factors if isinstance(x, Product) and not x.windows and x.dtype == F32), None)
+    if not product or not all(set(node.over) <= set(x.dims) and uncast(x).dtype.bits <= 16 for x in product.args):
+        return node
+    factors.remove(product)
+    operands = list(product.args)
+    for factor in factors:
+        sides = [side for side, x in enumerate(product.args) if set(factor.dims) <= set(x.dims) - set(product.over)]
+        if not sides:
+            return node
+        operands[sides[0]] = build.apply("*", operands[sides[0]], factor)
+    over = (*node.over, *product.over)
+    return build.product(product.kind, operands[0], operands[1], node.dims, over) if factors else node
 
 
 def narrowed_operands(node: Node) -> Node:
@@ -157,5 +189,5 @@ def _reach(node: Apply, args: list[Int]) -> Int | None:
     if node.function.selects:
         return maximum(*args)
     rules: dict[str, Callable[[list[Int]], Int]] = {"+": total, "-": total, "*": product}
-    rules |= {"//": lambda args: args[0], "%": lambda args: args[1]}
+    rules |= {"//": lambda args: args[0], "%": lambda args: args[1], "bit_and": total}
     return rules[name](args) if name in rules else None

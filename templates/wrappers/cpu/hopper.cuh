@@ -59,3 +59,5 @@ template <class T> INLINE void pin(T&) {}
 template <int COUNT> INLINE void release_registers() { emu::set_registers(COUNT); }
 
 template <int COUNT> INLINE void claim_registers() { emu::set_registers(COUNT); }
+
+INLINE void prefetch_to_l2(const void* at) { load<1>(static_cast<const u8*>(at)); }

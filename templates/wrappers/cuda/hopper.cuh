@@ -97,6 +97,8 @@ INLINE void {{ name }}(int row, Vec<u32, 4> x) {
 }
 {% endfor %}
 
+INLINE void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -12,7 +12,10 @@ from kgen.engines.draft import Draft
 from kgen.model.build import cast
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Group, Loop
+from kgen.symbolic import ZERO
 from kgen.tables.dtypes import DType
+
+_LEAST_HELD = 2  # elements for each load; fewer would take more registers than their values do
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,19 @@ class Reader:
 
 
 @dataclass(frozen=True)
+class Held:
+    """An operand's loads as they come. Nothing waits for them until `lines` work out `value`."""
+
+    members: list[str]
+    loads: list[str]
+    lines: list[str]
+
+
+@dataclass(frozen=True)
 class MatrixReader(Reader):
     row: str  # m or n
     k_major: bool
+    held: Held | None = None
 
 
 def readers(
@@ -42,11 +55,12 @@ def readers(
     layouts: tuple[Layout, Layout],
     widths: tuple[int, int],
     copies: tuple[bool, bool] = (False, False),
+    holds: bool = False,
 ) -> list[MatrixReader]:
-    """`copies` ask for cp.async, for an operand that allows it."""
+    """`copies` ask for cp.async, for an operand that allows it. `holds` keeps widening apart from loading."""
     sides = (("a", "m", form.a, form.m), ("b", "n", form.b, form.n))
     return [
-        reader(draft, params, name, operand, {"batch": form.batch, row: rows, "k": form.k}, layout, width, copy)
+        reader(draft, params, name, operand, {"batch": form.batch, row: rows, "k": form.k}, layout, width, copy, holds)
         for (name, row, operand, rows), layout, width, copy in zip(sides, layouts, widths, copies, strict=True)
     ]
 
@@ -64,6 +78,7 @@ def reader(
     layout: Layout,
     width: int,
     copy: bool = False,
+    holds: bool = False,
 ) -> MatrixReader:
     _, row, _ = groups
     indices, accesses, (own, *twins) = Indices(params, groups), operand.accesses, operand.halves
@@ -81,7 +96,28 @@ def reader(
         else:
             others = [*value_lines(draft, indices, "twin", twin, layout.along, width), "return value;"]
             lines = [f"if ({is_odd}) {{", *(f"  {line}" for line in others), "}", *lines]
-    return MatrixReader(name, dtype, width, list(groups), declarations, exists, lines, address, row, layout.k_major)
+    is_widened = operand.main is not None and operand.main.dtype.bits < operand.dtype.bits <= 16
+    holds = holds and is_widened and not twins and width >= _LEAST_HELD * len(operand.loads)
+    held = _held(draft, indices, name, own, layout.along, width) if holds else None
+    return MatrixReader(
+        name, dtype, width, list(groups), declarations, exists, lines, address, row, layout.k_major, held
+    )
+
+
+def _held(draft: Draft, indices: Indices, name: str, operand: Operand, along: Loop | None, width: int) -> Held:
+    members, loads, vectors = [], [], {}
+    for index, (node, access) in enumerate(operand.loads.items()):
+        member, count = f"{name}{index or ''}", 1 if access.stride(along) == ZERO else width
+        if access.dtype.is_packed and access.is_affine and draft.assume(access.aligned(along, count)):
+            kind, load = "Nibbles", f"load_nibbles<{count}>({indices.address(member, access)})"
+        else:
+            kind, load = "Vec", load_text(draft.assume, indices, member, access, along, count)
+        members.append(f"{kind}<{node.dtype}, {count}> {member};")
+        loads.append(load)
+        vectors[node] = f"held.{member}" if count == width else f"repeat<{width}>(single(held.{member}[0]))"
+    return Held(
+        members, loads, vector_code({"value": cast(operand.value, operand.dtype)}, vectors, width, indices.params)
+    )
 
 
 def value_lines(

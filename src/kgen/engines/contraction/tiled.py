@@ -302,7 +302,7 @@ def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: S
     params = draft.params([*form.accesses, *sums.accesses])
     grid = grid_of(params, form, block_m, block_n, split.parts)
     widths, copied = (blocking.a.width, blocking.b.width), (blocking.a.copied, blocking.b.copied)
-    a, b = readers(draft, params, form, (facts.a, facts.b), widths, copied)
+    a, b = readers(draft, params, form, (facts.a, facts.b), widths, copied, holds=True)
     (rows, pitch), width = blocking.shared_sums, min(store_width(form, facts, split.parts), block_n & -block_n)
     code = _Code(
         grid=grid,

@@ -2,7 +2,7 @@
 
 A transform's template defines `Operands`, whose `multiply(sums, stage, first_block, add)` issues one stage's products
 and does not wait for them. A fold's template has two macros: `steps`, the loop that runs a tile's steps into `sums`,
-and `settle`, after which the sums are whole and every stage has been released.
+and `settle`, after which the sums are whole and every stage has been released. It may have `definitions` too.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Transform:
     a_pieces: int = 0  # what an element of a becomes in registers, in b's type; 0 if wgmma reads a from the ring
     b_planes: int = 1
     products: tuple[tuple[int, int], ...] = ((0, 0),)  # each of a piece of a and a plane of b
-    line_bytes: tuple[int, ...] = (128, 64, 32)  # that a row of b may have in one step, which is one swizzle
+    line_bytes: tuple[int, ...] = (128, 64, 32)  # that a row of b may have in one step
 
     @property
     def in_registers(self) -> bool:
@@ -39,6 +39,10 @@ PIECES = Transform(
     products=((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)),
     line_bytes=(128, 64),
 )
+# a is worked out from elements of 4 or 8 bits. So few bytes need deep steps to keep memory busy.
+WIDENED = Transform(
+    template="contraction/wgmma/transforms/widened.j2", label="wgmma_widened", a_pieces=1, line_bytes=(512, 256, 128)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,8 @@ class StepFold:
 CHAINED = StepFold(template="contraction/wgmma/folds/chained.j2", sets=1, overlaps=True)
 # Tensor cores truncate as they accumulate, so each step starts from zero and is then added in f32.
 PROMOTED = StepFold(template="contraction/wgmma/folds/promoted.j2", sets=2, overlaps=False)
+# Likewise, and each step is multiplied by the factors that its operands were stripped of.
+SCALED = StepFold(template="contraction/wgmma/folds/scaled.j2", sets=2, overlaps=False)
 
 
 @dataclass(frozen=True)

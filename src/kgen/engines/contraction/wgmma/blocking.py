@@ -6,6 +6,8 @@ from functools import cached_property
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Wiring
 from kgen.engines.contraction.wgmma.gather import GatherFeed
+from kgen.engines.contraction.wgmma.quantised import Way
+from kgen.engines.contraction.wgmma.raw import RawFeed
 from kgen.engines.contraction.wgmma.row_folds import mail_bytes
 from kgen.engines.pipeline.layout import Ring, SharedLayout
 from kgen.engines.pipeline.roles import GROUP_ROWS, Roles
@@ -21,12 +23,19 @@ _SMALL_GATHER, _SMALL_GATHER_REGISTERS, _LARGE_GATHER_REGISTERS = 4096, 88, 104
 
 @dataclass(frozen=True)
 class Blocking:
-    wiring: Wiring
-    arithmetic: Arithmetic
+    way: Way
     tile: tuple[int, int, int]
     consumers: int  # warpgroups
     pingpong: bool
     cluster: int  # blocks along m that share b
+
+    @property
+    def wiring(self) -> Wiring:
+        return self.way.wiring
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.way.arithmetic
 
     @property
     def abreast(self) -> bool:
@@ -72,6 +81,8 @@ class Blocking:
     @cached_property
     def a(self) -> Slot:
         dtype, wiring, (rows, _, block_k) = self.arithmetic.a_type, self.wiring, self.tile
+        if isinstance(wiring.a, RawFeed):
+            return wiring.a.slot(rows, block_k)
         return Slot("a", "m", dtype, rows, block_k, k_major=wiring.a.k_major, box_rows=wiring.box_rows.get("a"))
 
     @cached_property
@@ -129,11 +140,13 @@ class Blocking:
         if block_m % rows or block_n % 16 or max(block_m, block_n) > LONGEST_SIDE:
             return f"a tile is a multiple of {rows} by a multiple of 16, and at most {LONGEST_SIDE} each way"
         if self.abreast and self.arithmetic.transform.in_registers:
-            return f"split f32 has tiles of up to {LONGEST_SIDE} columns"
+            return f"with an operand in registers, it has tiles of up to {LONGEST_SIDE} columns"
         if self.twin and self.wiring.twin and self.twin.k_major != self.wiring.twin.k_major:
             return "it pairs only operands that are contiguous along the same dimension"
-        if block_k not in self.arithmetic.depths:
-            return f"a tile's k is {' or '.join(map(str, self.arithmetic.depths))} for these types"
+        if block_k not in self.way.depths:
+            return f"a tile's k is {' or '.join(map(str, self.way.depths))} for these types"
+        if self.way.widening and block_m & block_m - 1:
+            return "it widens tiles whose rows are a power of two"
         if block_n % (self.b.box_rows or 1):
             return f"this loader fills a multiple of {self.b.box_rows} of a tile's n"
         if self.b.lines % (8 * self.cluster):
@@ -142,6 +155,9 @@ class Blocking:
             return "it gathers tiles whose sides are powers of two up to 128, and with no cluster"
         sums = self.products * self.blocks_m * block_n // 2 * self.arithmetic.fold.sets
         pieces = self.blocks_m * self.arithmetic.a_registers(block_k)
+        if self.way.widening:
+            pieces = self.way.widening.registers(self.blocks_m, block_k)
+        pieces += self.way.scaling.registers(self.blocks_m, block_n) if self.way.scaling else 0
         extras = _EXTRA_REGISTERS * len(self.wiring.form.epilogue.loads) if sums > _CROWDING_SUMS else 0
         others = _OTHER_REGISTERS_GATHERING if self.gathering else _OTHER_REGISTERS
         if sums + pieces + extras + others > self.roles.consumer_registers:

@@ -4,10 +4,15 @@ from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import combine_terms
 from kgen.engines.contraction.wgmma.blocking import Blocking
+from kgen.engines.contraction.wgmma.factors import LONGEST_RUN
 from kgen.engines.pipeline.sinks import Store
 from kgen.symbolic import ceil_div
 
 _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
+# Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
+_ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 100}, 100
+_CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
+_COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itself
 
 
 def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
@@ -27,6 +32,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
     exposed = 1 if blocking.pingpong else waves
     layout, in_registers = blocking.best_layout(stages, store, target.shared_bytes), kind.transform.in_registers
+    splits = in_registers and not blocking.way.widening
     buffered = (layout.slabs + blocking.held_slabs(store, layout.slabs)) * store.slab_bytes * 4 * blocking.roles.sharing
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
@@ -50,10 +56,10 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "multiply_bound": multiplying,
         "split_bound": waves
         * steps
-        * in_registers
+        * splits
         * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
         / cost.CYCLES_PER_US,
-        "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * in_registers * 0.3),
+        "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * splits * 0.3),
         "shared_bound": multiplying * (0 if in_registers else 64 / blocking.instruction_n),
         "ending_bound": waves * ending,
         "latency_bound": waves * steps / (stages - 1) * 0.7,
@@ -66,6 +72,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **_sink_terms(blocking, facts, exposed),
+        **_quantised_terms(blocking, waves * steps),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
@@ -75,6 +82,20 @@ def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, flo
     """The tensor cores wait for all of a sink's work, at the ends of `exposed` tiles."""
     instructions = exposed * blocking.tile[0] * blocking.tile[1] / 128 * facts.epilogue_ops
     return {"sinks": instructions * _SINK_CYCLES / cost.CYCLES_PER_US} if blocking.wiring.form.epilogue.sinks else {}
+
+
+def _quantised_terms(blocking: Blocking, steps: int) -> dict[str, float]:
+    """The consumers' own instructions in the main loop. `steps` are those of one SM."""
+    (block_m, block_n, block_k), widening, scaling = blocking.tile, blocking.way.widening, blocking.way.scaling
+    if not widening and not scaling:
+        return {}
+    instructions = block_m * widening.instructions(block_k) if widening else 0
+    if scaling:
+        instructions += block_m * (block_n + _COLUMN_SCALE_INSTRUCTIONS * scaling.column_scales(block_n))
+    cycles = instructions / _ISSUED_PER_CYCLE[blocking.roles.sharing] + _STEP_CYCLES
+    if widening and widening.run < LONGEST_RUN and block_n <= 64:
+        cycles = max(cycles, _CACHE_CYCLES)
+    return {"quantised_bound": steps * cycles / cost.CYCLES_PER_US}
 
 
 def _line_terms(blocking: Blocking, facts: Facts, steps: int) -> dict[str, float]:

@@ -10,9 +10,9 @@ from kgen.engines.contraction.split import without_empty_parts
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic, arithmetic_of
 from kgen.engines.contraction.wgmma.blocking import LONGEST_SIDE, Blocking
 from kgen.engines.contraction.wgmma.cost import terms_of
-from kgen.engines.contraction.wgmma.feeds import Wiring
 from kgen.engines.contraction.wgmma.loaders import LOADERS, loaders
 from kgen.engines.contraction.wgmma.lowering import lower
+from kgen.engines.contraction.wgmma.quantised import QUANTISED_LOADERS, Way, quantised_ways
 from kgen.engines.contraction.wgmma.sinks import sinks_refusal, store_of
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
@@ -24,21 +24,25 @@ _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _PAIRED_WIDTHS = tuple(range(16, LONGEST_SIDE // 2 + 1, 16))
 _STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
+_MOST_ROWS_WITH_NO_COPY = 256  # of activations, for which widened weights never go to memory if they need not
 _STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
 
 
-def _tiles(facts: Facts, arithmetic: Arithmetic, wiring: Wiring) -> list[tuple[int, int, int]]:
-    block_k = min((depth for depth in arithmetic.depths if depth >= facts.k), default=arithmetic.depths[0])
-    block_k = wiring.depth or block_k
+def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
+    wiring = way.wiring
+    block_k = wiring.depth or min((depth for depth in way.depths if depth >= facts.k), default=way.depths[0])
+    depths = [depth for depth in way.depths if depth <= block_k] if way.widening else [block_k]
     heights = [side for side in (64, 128, 256) if side < 2 * facts.m or side == 64]
     if (folds := wiring.form.epilogue.row_folds) and not folds.by_tile:
-        return _tiles_of_whole_rows(facts.n, heights, block_k, arithmetic)
+        return _tiles_of_whole_rows(facts.n, heights, depths[-1], way.arithmetic)
     # Of the widths that need equally many tiles, only the narrowest is of use.
     sides = reversed(_PAIRED_WIDTHS if wiring.form.b.twin else _WIDTHS)
     widths = {ceil_div(facts.n, side): side for side in sides if side % wiring.box_rows.get("b", 1) == 0}.values()
     spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
     least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))
-    return [(m, n, block_k) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
+    sizes = [(m, n) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
+    # With few columns, a shallow step is over before the next one's factors have come.
+    return [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]
 
 
 def _tiles_of_whole_rows(
@@ -52,15 +56,13 @@ def _tiles_of_whole_rows(
     return [(height, width, depth) for height in heights for depth in depths or [block_k]]
 
 
-def _blockings(
-    wiring: Wiring, arithmetic: Arithmetic, facts: Facts, request: Request
-) -> Iterator[tuple[Blocking, int]]:
+def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Blocking, int]]:
     """Each with its count of tiles."""
-    sms = facts.target.sm_count
-    for tile in request.options("tile", _tiles(facts, arithmetic, wiring)):
+    sms, may_take_turns = facts.target.sm_count, way.arithmetic.fold.overlaps and not way.widening
+    for tile in request.options("tile", _tiles(facts, way)):
         rows, columns = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1])
         many = facts.batch * rows * columns > sms
-        for pingpong in request.options("pingpong", YES_NO if many and arithmetic.fold.overlaps else ("no",)):
+        for pingpong in request.options("pingpong", YES_NO if many and may_take_turns else ("no",)):
             takes_two = pingpong == "yes" or tile[0] % 128 == 0 or tile[1] > LONGEST_SIDE
             consumers = request.options("consumers", (2,) if takes_two else (1,))
             clusters = request.options(
@@ -68,7 +70,7 @@ def _blockings(
             )
             for count, cluster in itertools.product(consumers, clusters):
                 tiles = facts.batch * ceil_div(rows, cluster) * cluster * columns
-                yield Blocking(wiring, arithmetic, tile, count, pingpong=pingpong == "yes", cluster=cluster), tiles
+                yield Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster), tiles
 
 
 def _splits(tiles: int, steps: int, sms: int) -> list[int]:
@@ -101,6 +103,15 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
     either_way = (
         isinstance(form, Convolution) or (m < n and (m <= 128 or arithmetic.transform.in_registers)) or few_waves
     )
+    spares_weights = False
+    for swap in request.options("swap", ("no",) if form.epilogue.row_folds else YES_NO):
+        for way in quantised_ways(form.transposed() if swap == "yes" else form, request):
+            answers = list(_answers(way, request, swap))
+            has_few_columns = (m if swap == "yes" else n) <= _MOST_ROWS_WITH_NO_COPY
+            spares_weights |= bool(way.widening) and has_few_columns and any(isinstance(x, Candidate) for x in answers)
+            yield from answers
+    if spares_weights:
+        return
     for swap in request.options("swap", YES_NO if either_way and not form.epilogue.row_folds else ("no",)):
         turned = form.transposed() if swap == "yes" else form
         arithmetic = arithmetic_of(turned)
@@ -111,9 +122,13 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
                 {"swap": swap}, "that loader does not take this problem's layout, window, channels or types"
             )
         for wiring in wirings:
-            facts = facts_of(wiring.form, request)
-            for blocking, tiles in _blockings(wiring, arithmetic, facts, request):
-                yield from _candidates(blocking, tiles, facts, request, swap)
+            yield from _answers(Way(wiring, arithmetic), request, swap)
+
+
+def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Rejection]:
+    facts = facts_of(way.wiring.form, request)
+    for blocking, tiles in _blockings(way, facts, request):
+        yield from _candidates(blocking, tiles, facts, request, swap)
 
 
 def _candidates(
@@ -160,5 +175,8 @@ def _candidates(
 
 _KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}
 ENGINE = Engine(
-    "wgmma", {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "loader": LOADERS}, _propose, frozenset({"wgmma"})
+    "wgmma",
+    {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "loader": (*LOADERS, *QUANTISED_LOADERS)},
+    _propose,
+    frozenset({"wgmma"}),
 )

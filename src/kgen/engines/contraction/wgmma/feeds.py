@@ -15,7 +15,7 @@ from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, plus, tensor_map
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import Access, Group, extent_of
+from kgen.normal.loops import Access, Group, Merger, extent_of
 from kgen.tables.dtypes import F32, TF32, DType
 
 
@@ -89,9 +89,7 @@ class MatrixFeed:
             axes = [*((self.k, self.rows) if self.k_major else (self.rows, self.k)), *((loop,) for loop in batch)]
         draft.require(map_conditions(access, axes))
         name = params.tensor_map(slot.name, tensor_map(access, axes, slot.box, slot.line_bytes, slot.dtype))
-        indices = Indices(params, {"batch": self.batch})
-        lines = ["const int batch = tile.batch;", *indices.split("batch")] if batch else []
-        outer = [indices.name(loop) for loop in batch]
+        lines, outer = batch_coordinates(params, self.batch, batch)
         if self.pack_bytes and batch:
             # The copy has one batch axis.
             strides = (params.count("copy_batch", extent_of(batch[i + 1 :])) for i in range(len(batch)))
@@ -103,6 +101,13 @@ class MatrixFeed:
             further = replace(slot, row=plus(slot.row, start))
             lines += [f"to += {slot.loaded_bytes};", *further.loads(name, "k", outer)]
         return TmaLoad(whole, name, lines)
+
+
+def batch_coordinates(params: Params, batch: Group, wanted: Group) -> tuple[list[str], list[str]]:
+    """Statements that split a tile's batch, and the indices of some of its loops."""
+    indices = Indices(params, {"batch": batch})
+    lines = ["const int batch = tile.batch;", *indices.split("batch")] if wanted else []
+    return lines, [indices.name(loop) for loop in wanted]
 
 
 def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
@@ -127,12 +132,17 @@ def stored_as(operand: Operand, dtype: DType) -> Access | None:
 
 
 def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
-    layout, batch = layout_of(operand, rows, form.k, request), varying(form.batch, operand)
+    k = form.k
+    if form.has_factors and operand.plain and not operand.plain.guards:
+        # The loops that another's scales keep apart may be one for this operand.
+        merger = Merger(operand.accesses)
+        rows, k, operand = merger.group(rows), merger.group(k), operand.mapped(merger.access)
+    layout, batch = layout_of(operand, rows, k, request), varying(form.batch, operand)
     # wgmma transposes only 16-bit operands; an f32 one that is cut up in registers can lie either way.
     k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
-    axes = [*((form.k, rows) if k_major else (rows, form.k)), *((loop,) for loop in batch)]
+    axes = [*((k, rows) if k_major else (rows, k)), *((loop,) for loop in batch)]
     access = stored_as(operand, dtype)
     in_place = access is not None and request.holds(map_conditions(access, axes))
-    elements = extent_of(batch + rows + form.k)(request.values)
+    elements = extent_of(batch + rows + k)(request.values)
     pack_bytes = 0 if in_place else pack_cost(layout, elements, elements * planes * dtype.bytes)
-    return MatrixFeed(operand, form.batch, rows, form.k, layout, k_major, pack_bytes, planes)
+    return MatrixFeed(operand, form.batch, rows, k, layout, k_major, pack_bytes, planes)

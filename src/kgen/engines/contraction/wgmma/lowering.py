@@ -10,7 +10,9 @@ from kgen.engines.contraction.wgmma.arithmetic import PAIRED_TEMPLATE, Arithmeti
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.feeds import Gather
 from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
+from kgen.engines.contraction.wgmma.scaling import ScalingCode
 from kgen.engines.contraction.wgmma.sinks import further_sinks, store_code
+from kgen.engines.contraction.wgmma.widening import WideningCode
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.kernel import PipelineCode, launch
 from kgen.engines.pipeline.order import bands
@@ -36,6 +38,8 @@ class _Code(PipelineCode):
     instruction_n: int
     wgmma: str
     finisher: Finisher
+    widening: WideningCode | None
+    scaling: ScalingCode | None
 
 
 def _instruction(blocking: Blocking) -> WarpgroupInstruction:
@@ -57,7 +61,9 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
     begin(draft, form, "_".join([*(taker.label for taker in takers), transform.label]), blocking.tile, parts * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
     sums, layout = destination(draft, form, parts), blocking.best_layout(stages, store, facts.target.shared_bytes)
-    params = draft.params([*sums.accesses, *(form.accesses if blocking.gathering else ())])
+    widening, scaling = blocking.way.widening, blocking.way.scaling
+    scales = [*scaling.rows.accesses, *scaling.columns.accesses] if scaling else []
+    params = draft.params([*sums.accesses, *scales, *(form.accesses if blocking.gathering or widening else ())])
     feeds = [feed.lower(draft, params, slot) for feed, slot in zip(wiring.feeds, blocking.slots, strict=True)]
     walk = wiring.walk.lower(params, parts) if wiring.walk else None
     stored = store_code(draft, params, form, facts, store, blocking.held_slabs(store, layout.slabs))
@@ -83,13 +89,15 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
             params, batch=batch, rows=rows, columns=columns, job_rows=job_rows, parts=parts, batched=bool(form.batch)
         ),
         arithmetic=blocking.arithmetic,
-        transform=PAIRED_TEMPLATE if blocking.twin else transform.template,
+        transform=PAIRED_TEMPLATE if blocking.twin and not widening else transform.template,
         twin=blocking.twin,
         instruction_n=blocking.instruction_n,
         wgmma=draft.instruction("multiply_add", _instruction(blocking)),
         store=store,
         sinks=[stored, *(taker.lower(draft, params, store, block_n) for taker in takers)],
         finisher=finisher(draft, params, ending, store.width, stores=store.kind != "tma"),
+        widening=widening.lower(draft, params, blocking.blocks_m, block_k, parts) if widening else None,
+        scaling=scaling.lower(draft, params, blocking.columns, block_k) if scaling else None,
     )
     launch(draft, "wgmma", code, params)
     combine(draft, form, sums, parts)

@@ -14,7 +14,7 @@ from kgen.engines.draft import Draft
 from kgen.engines.pipeline.sinks import DirectStore, Output, RowStore, SinkCode, Store
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Pair, RowFolds, Sink
-from kgen.normal.loops import innermost
+from kgen.normal.loops import Merger, innermost
 from kgen.symbolic import ONE
 
 _HALF_OF_L2_BYTES = 25e6
@@ -50,7 +50,12 @@ def sinks_refusal(form: Contraction, facts: Facts, block_n: int, parts: int, swa
 
 
 def _output(form: Contraction) -> Output:
-    return Output(form.epilogue.stores[0], form.batch, form.m, form.n)
+    store = form.epilogue.stores[0]
+    if not form.has_factors or store.guards:
+        return Output(store, form.batch, form.m, form.n)
+    merger = Merger([store])
+    m, n = merger.group(form.m), merger.group(form.n)
+    return Output(merger.access(store), form.batch, m, n)
 
 
 def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, parts: int) -> Store:

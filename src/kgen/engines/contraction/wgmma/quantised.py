@@ -1,0 +1,49 @@
+"""The ways to multiply quantised operands with no copy of them: widened in registers, scaled after a step, or both."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kgen.engines.contraction.wgmma.arithmetic import SCALED, WIDENED, Arithmetic, arithmetic_of
+from kgen.engines.contraction.wgmma.feeds import Wiring, matrix_feed, wirings
+from kgen.engines.contraction.wgmma.scaling import Scaling, scaling_of
+from kgen.engines.contraction.wgmma.widening import Widening, widening_of
+from kgen.engines.schedule import Request
+from kgen.normal.contraction import Contraction
+from kgen.normal.convolution import Convolution
+
+QUANTISED_LOADERS = ("widen", "scale")
+
+
+@dataclass(frozen=True)
+class Way:
+    wiring: Wiring
+    arithmetic: Arithmetic
+    widening: Widening | None = None
+    scaling: Scaling | None = None
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The steps in k that it can take, deepest first."""
+        return tuple(depth for depth in self.arithmetic.depths if not self.scaling or depth <= self.scaling.run)
+
+
+def quantised_ways(form: Contraction, request: Request) -> Iterator[Way]:
+    """A schedule that gives a tile gets one of these only by naming its loader."""
+    wanted = request.options("loader", () if "tile" in request.pins else QUANTISED_LOADERS)
+    if isinstance(form, Convolution) or (form.a.plain and form.b.plain):
+        return
+    scaling = scaling_of(form, request)
+    form = scaling.form if scaling else form
+    if isinstance(arithmetic := arithmetic_of(form), str):
+        return
+    arithmetic, half = replace(arithmetic, fold=SCALED) if scaling else arithmetic, arithmetic.b_type
+    ways = []
+    if "widen" in wanted and half.bits == 16 and (widening := widening_of(form, half, request)):
+        a, *twins = (each.feed for each in widening.halves)
+        b = matrix_feed(form, form.b, form.n, half, 1, request)
+        wiring = Wiring(form, a, b, {"loader": "widen"}, twin=next(iter(twins), None))
+        ways.append(Way(wiring, replace(arithmetic, transform=WIDENED), widening, scaling))
+    if "scale" in wanted and scaling:
+        wiring = replace(next(wirings(form, arithmetic, request)), knobs={"loader": "scale"})
+        ways.append(Way(wiring, arithmetic, scaling=scaling))
+    yield from (way for way in ways if way.depths)

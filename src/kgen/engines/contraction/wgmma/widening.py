@@ -1,0 +1,93 @@
+"""The transform that works an operand out in registers, from elements of 4 or 8 bits and factors of their runs."""
+
+from dataclasses import dataclass
+
+from kgen.emit.params import Params
+from kgen.engines.contraction.wgmma.decoding import Decoder, Expression, decoder
+from kgen.engines.contraction.wgmma.factors import INSTRUCTION_K, constancy, fetch_of, longest_run, without
+from kgen.engines.contraction.wgmma.raw import RawFeed, raw_feed
+from kgen.engines.draft import Draft
+from kgen.engines.schedule import Request
+from kgen.normal.contraction import Contraction, Operand
+from kgen.normal.loops import extent_of
+from kgen.tables.dtypes import BOOL, DType
+
+_FRAGMENT_REGISTERS = 4
+_SETS = 2  # of fragments: one is written while wgmma reads the other
+
+
+@dataclass(frozen=True)
+class _Half:
+    """An operand, or its twin."""
+
+    feed: RawFeed
+    expression: Expression
+    factors: Operand
+
+
+@dataclass(frozen=True)
+class WideningCode:
+    feed: RawFeed
+    decoders: list[Decoder]
+    odd_at: int  # the bit at which they get the second code of a pair
+    run: int  # of k, over which the factors are constant
+    batch: int  # the wgmmas along k that are issued together
+    end: str | None  # of k, if a step may pass it
+
+
+@dataclass(frozen=True)
+class Widening:
+    form: Contraction
+    halves: tuple[_Half, ...]
+    run: int
+
+    def _batch(self, blocks: int, block_k: int) -> int:
+        return min(4 if blocks * len(self.halves) == 1 else 2, block_k // INSTRUCTION_K // _SETS)
+
+    def _factor_loads(self, block_k: int) -> int:
+        """For one row in one step."""
+        return sum(len(half.factors.loads) for half in self.halves) * max(1, block_k // self.run)
+
+    def registers(self, blocks: int, block_k: int) -> int:
+        """A thread's. It has two rows of each block, and their factors for this step and the next."""
+        fragments = _SETS * self._batch(blocks, block_k) * _FRAGMENT_REGISTERS * len(self.halves)
+        return blocks * (fragments + 4 * self._factor_loads(block_k))
+
+    def instructions(self, block_k: int) -> float:
+        """For each row of a step, in all four threads that hold it."""
+        return block_k * sum(half.expression.instructions for half in self.halves) + 16 * self._factor_loads(block_k)
+
+    def lower(self, draft: Draft, params: Params, blocks: int, block_k: int, parts: int) -> WideningCode:
+        form, run, k = self.form, min(self.run, block_k), extent_of(self.form.k)
+        is_whole = draft.assume([k.multiple_of(block_k * parts)])
+        # A run that passes the end of k is left out whole, so none may straddle it.
+        while not is_whole and run > INSTRUCTION_K and not draft.assume([k.multiple_of(run)]):
+            run //= 2
+        draft.require([k.multiple_of(run)])
+        groups, decoders = {"batch": form.batch, "m": form.m, "k": form.k}, []
+        feed = self.halves[0].feed
+        pairs_are_bytes = feed.bits == 4 and feed.along != "rows"
+        odd_at = 20 if pairs_are_bytes and all(half.expression.takes_high_nibbles for half in self.halves) else 16
+        for name, half in zip(("a", "twin"), self.halves, strict=False):
+            fetch = fetch_of(draft, params, name, half.factors.loads, groups, run, block_k // run)
+            decoders.append(decoder(half.expression, fetch, params, odd_at))
+        end = None if is_whole else params.count("k", k)
+        return WideningCode(feed, decoders, odd_at, run, self._batch(blocks, block_k), end)
+
+
+def widening_of(form: Contraction, to: DType, request: Request) -> Widening | None:
+    """Of a, if all that changes within a run of 16 along k is one narrow tensor that TMA can walk."""
+    halves = []
+    for operand in form.a.halves:
+        moving = [node for node, x in operand.loads.items() if not request.holds(constancy([x], form.k, INSTRUCTION_K))]
+        access = operand.loads[moving[0]] if len(moving) == 1 else None
+        if not access or not access.is_affine or access.dtype.bits > 8 or access.dtype == BOOL:
+            return None
+        if not (feed := raw_feed(access, (form.batch, form.m, form.k), request.holds, request.values)):
+            return None
+        halves.append(_Half(feed, Expression(operand.value, moving[0], to), without(operand, moving[0])))
+    are_alike = len({(half.feed.along, half.feed.bits, half.feed.shuffle) for half in halves}) == 1
+    if form.b.twin or not are_alike or not request.holds([extent_of(form.k).multiple_of(INSTRUCTION_K)]):
+        return None
+    factors = (access for half in halves for access in half.factors.loads.values())
+    return Widening(form, tuple(halves), longest_run(request.holds, factors, form.k))

@@ -1,0 +1,108 @@
+"""Quantised operands in wgmma's main loop: widened in registers, and scaled after each block of the sum."""
+
+import pytest
+from support import check, choices
+
+from kgen.runtime.emulator import Emulator
+
+GROUPED = "zero: u4[n, kg]; scale: T[n, kg]"
+
+
+def linear(half, tensors, value, schedule, size="m=9, n=160, kg=6, ki=64", x="[m, (kg, ki)]", more=""):
+    text = f"""kernel linear {{
+      x: T{x}; {tensors}
+      out y: T[m, n] = {value}
+      size {size}
+      schedule engine=wgmma, {schedule}
+      {more}
+    }}"""
+    return text.replace("T[", f"{half}[").replace("T(", f"{half}(")
+
+
+def launches(choice):
+    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
+
+
+@pytest.mark.parametrize(
+    ("half", "tensors", "weights", "tile"),
+    [
+        ("f16", f"w: u4[n, (kg, ki)]; {GROUPED}", "T((w - zero) * scale)", "128x16x256"),
+        ("bf16", f"w: s4[n, (kg, ki)]; {GROUPED}", "T((w - zero) * scale)", "64x16x128"),
+        ("bf16", "w: f4e2m1[n, (kg, ki)]; scale: f8e8m0[n, kg]", "T(w * scale)", "256x16x64"),
+        ("f16", "w: f4e2m1[(kg, ki), n]; scale: f8e4m3[kg, n]", "T(w * scale)", "128x16x64"),
+        ("bf16", "w: u8[n, (kg, ki)]; zero: u8[n]; scale: T[n]", "T((w - zero) * scale)", "64x16x256"),
+        ("f16", "w: s8[(kg, ki), n]", "w", "128x16x128"),
+        ("bf16", "w: f8e4m3[n, (kg, ki)]; scale: f32[n, kg]", "T(w * scale)", "64x16x64"),
+        ("f16", "w: u4[n, (kg, ki)]; low: T[n, kg]; gain: f32", "T(gain / (w * w + 1) + low)", "64x16x256"),
+    ],
+)
+def test_weights_are_widened_in_the_loop(device, half, tensors, weights, tile):
+    text = linear(half, tensors, f"matmul(x, {weights})", f"loader=widen, tile={tile}, stages=2, split=1")
+    (choice,) = check(device, text, edges=False)
+    assert launches(choice) == ["wgmma"]
+
+
+def test_a_split_with_an_epilogue_at_its_edges(device):
+    value, size = "relu(matmul(T((w - zero) * scale), x) + bias)", "m=20, n=72, kg=20, ki=16"
+    schedule = "loader=widen, tile=64x32x64, stages=2, split=2"
+    (choice,) = check(device, linear("f16", f"w: u4[n, (kg, ki)]; {GROUPED}; bias: f32[n]", value, schedule, size))
+    assert launches(choice) == ["wgmma", "combine"]
+
+
+def test_a_gated_product_of_a_turned_x(device):
+    tensors = f"w: u4[n, (kg, ki)]; up: s4[n, (kg, ki)]; {GROUPED}"
+    value = "silu(matmul(x, T((w - zero) * scale))) * matmul(x, T(up * scale))"
+    schedule = "loader=widen, tile=128x32x128, stages=2, cluster=2, fuse=yes"
+    text = linear("f16", tensors, value, schedule, "m=24, n=160, kg=6, ki=64", "[(kg, ki), m]")
+    (choice,) = check(device, text, edges=False)
+    assert launches(choice) == ["wgmma"]
+
+
+def test_weights_with_no_cast_are_scaled_after_each_group(device):
+    text = linear("bf16", f"w: u4[n, (kg, ki)]; {GROUPED}", "matmul(x, (w - zero) * scale)", "loader=widen, split=1")
+    (choice,) = check(device, text, edges=False)
+    assert launches(choice) == ["wgmma"]
+
+
+BLOCKS = """kernel blocks {{
+  x: f8e4m3[m, k]; xs: f32[m, kb]; w: f8e4m3[n, k]; ws: f32[nb, kb]
+  let block = index(k) // 128
+  out y: f32[m, n] = matmul(x * xs[kb=block], w * ws[nb=index(n) // 128, kb=block] over k)
+  math fp8
+  size {}
+}}"""
+
+
+@pytest.mark.parametrize(
+    "schedule", ["tile=128x192x128, swap=no, split=1", "tile=64x16x128, swap=yes, split=2"], ids=["wide", "swapped"]
+)
+def test_block_scales_with_partial_last_blocks(device, schedule):
+    text = BLOCKS.format(f"m=40, n=200, k=320, nb=2, kb=3\n schedule engine=wgmma, loader=scale, stages=2, {schedule}")
+    (choice,) = check(device, text, edges=False)
+    assert launches(choice) in (["wgmma"], ["wgmma", "combine"])
+
+
+def test_a_schedule_that_names_a_tile_and_no_loader_still_copies_the_weights():
+    text = linear("f16", f"w: u4[n, (kg, ki)]; {GROUPED}", "matmul(x, T((w - zero) * scale))", "tile=64x16x64, split=1")
+    ((_, choice),) = choices(text)
+    assert len(launches(choice)) == 2
+
+
+def test_a_sum_of_scaled_products_is_one_product(device):
+    text = """kernel blocks {{
+      x: f8e4m3[m, (kb, ki=128)]; xs: f32[m, kb]; w: f8e4m3[(nb, ni=128), (kb, ki)]; ws: f32[nb, kb]
+      out y: f32[m, (nb, ni)] = sum(matmul(x, w over ki) * xs * ws over kb)
+      math fp8
+      size {}
+    }}"""
+    (small,) = check(device, text.format("m=72, nb=2, kb=3; schedule engine=wgmma, loader=scale"), edges=False)
+    ((_, large),) = choices(text.format("m=4096, nb=16, kb=56"))
+    assert launches(small) == launches(large) == ["wgmma"]
+
+
+@pytest.mark.parametrize(("target", "engine"), [("sm_80", "mma"), ("gfx942", "mfma"), ("gfx1100", "wmma")])
+def test_other_tensor_cores_widen_after_a_steps_products(target, engine):
+    text = linear("f16", f"w: u4[n, (kg, ki)]; {GROUPED}", "matmul(x, T((w - zero) * scale))", "split=1, stages=2")
+    (choice,) = check(Emulator(), text.replace("wgmma", engine), target, edges=False)
+    assert launches(choice) == [engine]
+    assert "widen_b(p, held[i])" in choice.instance.body
