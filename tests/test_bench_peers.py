@@ -150,7 +150,7 @@ def test_a_peer_agrees_with_the_reference(calls, body):
     program, sample = problem.program, {name: tensor.clone() for name, tensor in tensors.items()}
     whole, *others = peers_of(program, problem.sizes, problem.scalars, sample, modes=())
     assert whole.calls == calls
-    assert all(peer.role == "bare" for peer in others)
+    assert all(peer.role == "bare" or peer.name == "torch._int_mm" for peer in others)
     results = whole.run(tensors)
     assert [x.shape for x in results] == [x.shape for x in answers]
     assert agreement.difference(program, answers, results) <= agreement.tolerance(program)
@@ -333,3 +333,26 @@ def test_the_summary_counts_equal_problems_once_and_takes_the_fastest_peer():
     expected = {"problems": 2, "geometric_mean": pytest.approx(2), "median": 4.25, "weighted": 3, "slower": {"b": 0.5}}
     assert figures == {"PyTorch": expected}
     assert list(describe(figures))[-1] == "  0.50  b"
+
+
+FP8 = "x: f8e4m3[m, k]; w: f8e4m3[n, k]; math fp8; size m=32, n=256, k=512"
+QUANTISED = {
+    "_int_mm": "x: s8[m, k]; w: s8[n, k]; out y: s32[m, n] = matmul(x, w); size m=24, n=16, k=64",
+    "_scaled_mm": f"{FP8}; xs: f32[m]; ws: f32[n]; out y: bf16[m, n] = matmul(x, w) * xs * ws",
+    "_weight_int4pack_mm": """x: bf16[m, (kg, ki=64)]; w: u4[n, (kg, ki)]; z: u4[n, kg]; s: bf16[n, kg]
+      out y: bf16[m, n] = matmul(x, bf16((w - z) * s)); size m=3, n=64, kg=4""",
+    "dense weights": """x: f16[m, (kg, k0=8)]; w: s32[kg, n]; s: f16[n, kg]
+      out y: f16[m, n] = matmul(x, f16(bit_and(shift_right(w, 4 * index(k0)), 15) * s)); size m=3, n=8, kg=4""",
+}
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("call", QUANTISED)
+def test_quantised_peers_agree_with_the_reference(call, place):
+    problem, tensors, answers = operands_and_answers(QUANTISED[call])
+    program, tensors = problem.program, {name: x.to(place) for name, x in tensors.items()}
+    peers = [x for x in peers_of(program, problem.sizes, problem.scalars, tensors, ()) if x.role == "whole"]
+    assert any(isinstance(peer, Peer) and peer.prepares and call in peer.calls for peer in peers), peers
+    for peer in peers:
+        results = [x.cpu() for x in peer.run(tensors)]
+        assert agreement.difference(program, answers, results) <= agreement.tolerance(program), peer.calls

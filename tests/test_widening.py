@@ -3,6 +3,7 @@
 import pytest
 from support import check, choices
 
+from kgen import Error
 from kgen.runtime.emulator import Emulator
 
 GROUPED = "zero: u4[n, kg]; scale: T[n, kg]"
@@ -34,6 +35,7 @@ def launches(choice):
         ("f16", "w: s8[(kg, ki), n]", "w", "128x16x128"),
         ("bf16", "w: f8e4m3[n, (kg, ki)]; scale: f32[n, kg]", "T(w * scale)", "64x16x64"),
         ("f16", "w: u4[n, (kg, ki)]; low: T[n, kg]; gain: f32", "T(gain / (w * w + 1) + low)", "64x16x256"),
+        ("f16", "w: s4[n, (kg, ki)]; zero: s32[kg, n]", "T(w - zero)", "64x16x64"),
     ],
 )
 def test_weights_are_widened_in_the_loop(device, half, tensors, weights, tile):
@@ -80,6 +82,11 @@ def test_block_scales_with_partial_last_blocks(device, schedule):
     text = BLOCKS.format(f"m=40, n=200, k=320, nb=2, kb=3\n schedule engine=wgmma, loader=scale, stages=2, {schedule}")
     (choice,) = check(device, text, edges=False)
     assert launches(choice) in (["wgmma"], ["wgmma", "combine"])
+
+
+def test_an_operand_that_is_an_f32_is_not_widened():
+    with pytest.raises(Error, match="that loader does not take"):
+        choices(linear("f16", "w: u4[n, (kg, ki)]; low: f32[n, kg]", "matmul(x, w + low)", "loader=widen"))
 
 
 def test_a_schedule_that_names_a_tile_and_no_loader_still_copies_the_weights():

@@ -25,6 +25,7 @@ from kgen.bench.peers import (
 )
 from kgen.bench.summary import NO_PEER
 from kgen.build.tasks import Check, Fields, OutOfMemory, open_device
+from kgen.check.data import decode
 from kgen.check.floor import work_of
 from kgen.check.inputs import make_inputs
 from kgen.check.memory import Memory
@@ -84,9 +85,6 @@ def heats_on(gpu: Gpu, sets: int) -> Heats | None:
 def _race(gpu: Gpu, check: Check, modes: Sequence[str]) -> Fields:
     sets = operand_sets(gpu, check.program, check.choice, check.sizes, check.scalars, check.contents)
     ours = [gpu.prepare(check.choice, memory.arguments(check.scalars)) for memory in sets]
-    if packed := [tensor.dtype for tensor in check.program.inputs if tensor.dtype.is_packed]:
-        reason = f"{NO_PEER}PyTorch has no {packed[0]}"
-        return {"time_us": race(gpu, [ours], _capture)[0], "peers": [], "reason": reason}
     entries = list(_entries(gpu, check, sets, ours[0], modes))
     running = [(record, calls) for record, calls in entries if calls]
     refusals = [record for record, calls in entries if not calls]
@@ -99,9 +97,15 @@ def _race(gpu: Gpu, check: Check, modes: Sequence[str]) -> Fields:
 
 
 def tensors_of(memory: Memory) -> Tensors:
-    """PyTorch's views of a set of operands."""
-    tensors = memory.program.tensors.items()
-    return {name: torch.from_dlpack(memory.elements(name)).view(torch_dtype(t.dtype)) for name, t in tensors}
+    """PyTorch's views of a set of operands. Those of 4 bits have an element to themselves."""
+
+    def view(tensor: Tensor) -> Any:
+        bits = memory.elements(tensor.name)
+        if tensor.dtype.is_packed and tensor.dtype.is_float:
+            return torch.from_dlpack(decode(memory.xp, bits, tensor.dtype)).to(torch_dtype(tensor.dtype))
+        return torch.from_dlpack(bits).view(torch_dtype(tensor.dtype))
+
+    return {name: view(tensor) for name, tensor in memory.program.tensors.items()}
 
 
 def _entries(
@@ -131,7 +135,10 @@ def _entries(
             with _blaming(peer.name):
                 difference = agreement.difference(program, expected, untied(peer.run(first)))
             record |= {"difference": difference, "agrees": difference <= agreement.tolerance(program)}
-        yield record, [_holding(peer, tensors) for tensors in operands]
+        calls = [_holding(peer, tensors) for tensors in operands]
+        for call in calls if peer.prepares else ():
+            call()
+        yield record, calls
     work = work_of(program, check.sizes, gpu.target)
     if not program.products or (is_attention(program) and work.floor_us <= work.bytes / gpu.target.bytes_per_us):
         floats = ceil_div(work.bytes, 8)

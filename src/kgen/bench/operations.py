@@ -14,7 +14,8 @@ from kgen.tables.functions import Function
 
 
 def torch_dtype(dtype: DType) -> Any:
-    return getattr(torch, dtype.numpy)
+    """PyTorch does no arithmetic on fp4, which f16 holds."""
+    return torch.float16 if dtype.is_packed and dtype.is_float else getattr(torch, dtype.numpy)
 
 
 def convert(tensor: Any, dtype: DType, wraps: bool = False) -> Any:

@@ -3,21 +3,21 @@
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 
-from kgen.bench import attention, flex, picks, pools, rows
+from kgen.bench import attention, flex, picks, pools, quantised, rows
 from kgen.bench.convolution import convolution
 from kgen.bench.cublaslt import Heats
-from kgen.bench.eager import Eager, Rule, Tensors
+from kgen.bench.eager import Eager, Named, Rule, Tensors
 from kgen.bench.matmul import DIRECT_CALL, direct_matmul, matmul, pure_matmul
 from kgen.bench.norms import norm
 from kgen.bench.operations import torch_dtype
 from kgen.bench.products import beneath_widening
 from kgen.bench.scatters import scatter
-from kgen.model.graph import Apply, Cast, Load, Node, Pick, Reduce, Scatter, Segment, walk
+from kgen.model.graph import Apply, Cast, Load, Node, Pick, Product, Reduce, Scatter, Segment, walk
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
@@ -42,6 +42,7 @@ class Peer:
     role: Role
     calls: str  # the library calls that it makes
     run: Callable[[Tensors], Sequence[Any]]  # to the outputs, if its role is "whole" or "compiled"
+    prepares: bool = False  # its first run on a set of operands converts them, and must not be timed
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ def peers_of(
     if found:
         yield from _attention_peers(Eager(program, sizes, scalars, sample, plain, {}), peer, modes, heats)
     if all(one.is_small(sizes) for one in found):
-        yield from _eager_peers(program, peer, on_gpu, heats)
+        yield from _eager_peers(program, _dense(peer) if quantised.quantised_operands(program) else peer, on_gpu, heats)
+        yield from _quantised_peers(program, peer)
     if modes:
         yield from compiled_peers(program, sizes, scalars, sample, modes)
 
@@ -146,6 +148,25 @@ def _eager_peers(program: Program, peer: Maker, on_gpu: bool, heats: Heats | Non
     for call, kind, rule in _ALTERNATIVES:
         if any(isinstance(node, kind) for node in program.nodes):
             yield from _making(call, "whole", peer, [rule, *plain])
+
+
+def _dense(peer: Maker) -> Maker:
+    def make(role: Role, rules: Sequence[Rule], blas: str | None = None) -> Peer:
+        return replace(peer(role, [quantised.dense_weights, *rules], blas), prepares=True)
+
+    return make
+
+
+def _quantised_peers(program: Program, peer: Maker) -> Iterator[Peer | Refusal]:
+    """They get the operands' own bits back, so nothing stands in for those."""
+    for call, rule in quantised.kernels_for(program).items():
+        for found in _making(call, "whole", peer, [rule, _bare_matmul, *_INDEXING]):
+            yield replace(found, name=f"torch.{call}", calls=call, prepares=True) if isinstance(found, Peer) else found
+
+
+def _bare_matmul(eager: Eager, node: Node) -> Named | None:
+    """It leaves all that follows a product to other rules."""
+    return matmul(eager, node) if isinstance(node, Product) else None
 
 
 def _attention_peers(eager: Eager, peer: Maker, modes: Sequence[str], heats: Heats | None) -> Iterator[Peer | Refusal]:

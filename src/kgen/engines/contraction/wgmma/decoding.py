@@ -155,8 +155,9 @@ class _Writer:
         result = of.value.args[0] if rounded else build.cast(of.value, F32)
         leaves: dict[Node, str] = {}
         kept: dict[Node, str] = {}
-        for node in walk([result], stop=lambda x: x not in of.varying or (x in of.paired and x.dtype == F32)):
-            if node not in of.varying:
+        varying = {*of.varying, result}
+        for node in walk([result], stop=lambda x: x not in varying or (x in of.paired and x.dtype == F32)):
+            if node not in varying:
                 kept[node] = f"x{len(kept)}"
                 leaves[node] = f"run.{kept[node]}"
             elif node in of.paired and node.dtype == F32:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kgen.engines.contraction.wgmma.arithmetic import SCALED, WIDENED, Arithmetic, arithmetic_of
+from kgen.engines.contraction.wgmma.arithmetic import PLAIN, SCALED, WIDENED, Arithmetic, arithmetic_of
 from kgen.engines.contraction.wgmma.feeds import Wiring, matrix_feed, wirings
 from kgen.engines.contraction.wgmma.scaling import Scaling, scaling_of
 from kgen.engines.contraction.wgmma.widening import Widening, widening_of
@@ -34,7 +34,7 @@ def quantised_ways(form: Contraction, request: Request) -> Iterator[Way]:
         return
     scaling = scaling_of(form, request)
     form = scaling.form if scaling else form
-    if isinstance(arithmetic := arithmetic_of(form), str):
+    if isinstance(arithmetic := arithmetic_of(form), str) or arithmetic.transform is not PLAIN:
         return
     arithmetic, half = replace(arithmetic, fold=SCALED) if scaling else arithmetic, arithmetic.b_type
     ways = []
