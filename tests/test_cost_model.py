@@ -18,6 +18,9 @@ kernel long_columns {
   schedule cluster=2
 }
 kernel deep { a: f16[m, k]; b: f16[n, k]; out y: f16[m, n] = matmul(a, b); size m=64, n=64, k=16384 }
+kernel gated_widened {
+  a: f16[m, k]; b: u4[n, k]; c: u4[n, k]; out y: f16[m, n] = matmul(a, b) * matmul(a, c); size m=64, n=4096, k=4096
+}
 kernel deep_conv {
   x: f16[n, w, c]; f: f16[k, s, c]; out y: f16[n, q, k] = conv(x, f); size n=1, w=64, c=4096, k=64, s=3
 }

@@ -1,10 +1,12 @@
 """Quantised operands in wgmma's main loop: widened in registers, and scaled after each block of the sum."""
 
+import numpy as np
 import pytest
-from support import check, choices
+from support import ROOT, check, choices, compute
 
 from kgen import Error
 from kgen.runtime.emulator import Emulator
+from kgen.runtime.gpu import Gpu
 
 GROUPED = "zero: u4[n, kg]; scale: T[n, kg]"
 
@@ -113,3 +115,38 @@ def test_other_tensor_cores_widen_after_a_steps_products(target, engine):
     (choice,) = check(Emulator(), text.replace("wgmma", engine), target, edges=False)
     assert launches(choice) == [engine]
     assert "widen_b(p, held[i])" in choice.instance.body
+
+
+def test_wide_offsets_a_batch_and_a_sum_past_the_range_of_f16(device):
+    text = """kernel k {
+      x: f16[b, m, (kg, ki=32)]; w: u8[b, n, (kg, ki)]; scale: f16[b, kg, n]; gain: f32 = 1e-4
+      out y: f16[b, m, n] = matmul(x, f16(w * scale)) * gain
+      size b=2, m=8, n=64, kg=6
+      schedule engine=wgmma, loader=widen, split=1, offsets=wide
+    }"""
+    ((problem, choice),) = choices(text)
+    scale = np.arange(2 * 6 * 64).reshape(2, 6, 64) % 7 + 1
+    y = compute(device, problem, choice, x=np.full((2, 8, 6, 32), 8), w=np.full((2, 64, 6, 32), 255), scale=scale)["y"]
+    np.testing.assert_allclose(y, (8 * 255 * 32e-4 * scale.sum(1))[:, None].repeat(8, 1), rtol=1e-3)
+
+
+def test_no_plan_of_the_checkpoints_copies_an_operand():
+    for _, choice in choices((ROOT / "specs/llm/quantised.kgen").read_text()):
+        assert not any(name.startswith("pack") for name in launches(choice)), choice.schedule
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "text",
+    [
+        (ROOT / "specs/llm/quantised.kgen").read_text(),
+        BLOCKS.format("m=2100, n=2112, k=2880, nb=17, kb=23"),
+        *(
+            linear("bf16", f"w: u4[n, (kg, ki)]; {GROUPED}", "matmul(x, T((w - zero) * scale))", "loader=widen", size)
+            for size in (f"m={m}, n=28672, kg=9, ki=128" for m in (1, 64, 256, 1100))
+        ),
+    ],
+    ids=["checkpoints", "blocks", "m=1", "m=64", "m=256", "m=1100"],
+)
+def test_many_tiles_for_each_block(text):
+    check(Gpu(), text, edges=False)

@@ -119,9 +119,10 @@ def _multiplied(operand: Node, node: Product) -> Node:
         return [x for x in walk([factor]) if isinstance(x, Load | Collective) and set(node.over) <= set(x.dims)]
 
     operand = uncast(operand)
-    tensors = [spans(x) for x in walk([operand], stop=lambda x: not is_scaling(x)) if not is_scaling(x) and spans(x)]
-    is_scaled = is_scaling(operand) and not node.windows and len(tensors) == 1
-    return max(tensors[0], key=lambda x: x.dtype.bits) if is_scaled else operand
+    cores = [uncast(x) for x in walk([operand], stop=lambda x: not is_scaling(x)) if not is_scaling(x) and spans(x)]
+    if not is_scaling(operand) or node.windows or len(cores) != 1:
+        return operand
+    return cores[0] if cores[0].dtype.is_float else max(spans(cores[0]), key=lambda x: x.dtype.bits)
 
 
 def _rounding_slack(

@@ -186,6 +186,7 @@ def _terms(facts: Facts, blocking: _Blocking, split: Split, tiles: int, resident
         for axis, (count, layout, width) in enumerate(zip(loads, (facts.a, facts.b), blocking.widths, strict=True))
     )
     converts = (m * (facts.a.element_bytes < 4) + n * (facts.b.element_bytes < 4)) * k
+    converts += (m * facts.a.value_ops + n * facts.b.value_ops) * k
     stores = m * n / min(n, facts.out_width)
     shuffles = m * n * math.log2(blocking.lanes_k)
     addressing = loads[0] * (5 + facts.a.address_ops) + loads[1] * (5 + facts.b.address_ops)

@@ -30,6 +30,7 @@ class Layout:
     total_bytes: float
     address_ops: int = 0  # about how many instructions a load spends on splitting its indices and testing its guards
     pitch_bytes: int = 0  # from one run along that loop to the next
+    value_ops: int = 0  # about how many instructions work one element out, if it is quantised
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     splits = len(rows[1:]) + len(k[1:]) if main.guards or len(k) > 1 else 0
     address_ops = 6 * splits + 8 * len(main.guards)
     pitch_bytes = main.stride(innermost(rows if k_major else k))(request.values) * main.dtype.bits // 8
-    return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, address_ops, pitch_bytes)
+    value_ops = sum(map(_ops, walk([operand.value]))) if main.dtype.bits <= 8 and len(operand.loads) > 1 else 0
+    return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, address_ops, pitch_bytes, value_ops)
 
 
 def _bytes(accesses: Iterable[Access], values: Values) -> float:

@@ -122,7 +122,19 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
                 {"swap": swap}, "that loader does not take this problem's layout, window, channels or types"
             )
         for wiring in wirings:
-            yield from _answers(Way(wiring, arithmetic), request, swap)
+            if not request.pins and _copies_weights(form, request):
+                yield Rejection({"swap": swap}, "with so few rows, other engines widen the weights with no copy")
+            else:
+                yield from _answers(Way(wiring, arithmetic), request, swap)
+
+
+def _copies_weights(form: Contraction, request: Request) -> bool:
+    """Whether it would write a large operand to memory in more bits than it has, for few rows of the other."""
+    (few, _), (many, weights) = sorted(
+        ((extent_of(rows)(request.values), x) for rows, x in ((form.m, form.a), (form.n, form.b))), key=lambda x: x[0]
+    )
+    is_widened = weights.main is not None and weights.main.dtype.bits < weights.dtype.bits <= 16
+    return is_widened and not isinstance(form, Convolution) and few <= _MOST_ROWS_WITH_NO_COPY < many
 
 
 def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Rejection]:
