@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+from kgen.dispatch.library import variants_of
 from kgen.errors import Error
 from kgen.export.library import Export, Part, export, files_of
 from kgen.export.plans import image_name, kernel_source
 from kgen.export.signature import signature_of
-from kgen.export.variants import variants_of
 from kgen.model.problem import bind
 from kgen.partition.search import choose
 from kgen.plan import WORKSPACE

@@ -5,7 +5,7 @@ import pytest
 import support
 from support import check, choices, compute
 
-from kgen.export.variants import variants_of
+from kgen.dispatch.library import variants_of
 from kgen.normal import indexed
 from kgen.plan import plan_values
 from kgen.sources import load_text

@@ -8,7 +8,7 @@ from support import ROOT
 SOURCE = ROOT / "src/kgen"
 # Each may import only those before it.
 ORDER = """errors resources installation files reading symbolic tables model plan lang importers normal emit engines
-partition gradient aten sources toolchain runtime check build tune bench report export api backend doctor
+partition gradient aten sources toolchain runtime dispatch check build tune bench report export api backend doctor
 cli""".split()  # noqa: SIM905
 
 

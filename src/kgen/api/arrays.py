@@ -1,25 +1,29 @@
 """The kinds of array that a kernel takes. What runs on every call is kept to a few attribute reads."""
 
-import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from kgen.errors import Error
+from kgen.model.program import Tensor
 from kgen.plan import WORKSPACE_ALIGNMENT, Choice
-from kgen.runtime.device import Arguments, Scalars, numpy_dtype
+from kgen.runtime.device import Arguments, Buffer, Scalars, numpy_dtype
 from kgen.runtime.emulator import Emulator
-from kgen.runtime.gpu import Gpu
+from kgen.runtime.gpu import Gpu, is_present
+from kgen.symbolic import Values
 from kgen.tables.dtypes import U8, DType
 from kgen.tables.targets import DEFAULT_TARGET, Target
+from kgen.toolchain import host
 
 Run = Callable[[Sequence[int], Scalars, int], None]  # (addresses, scalars, stream)
+Bind = Callable[[Values, Sequence[int]], Run]  # (a plan's variables, each buffer's bytes)
 Allocator = Callable[[], tuple[Any, int]]  # to new memory on the current stream, and its address
+Layout = tuple[Any, ...]  # the shape, the strides, and whatever else tells arrays apart
 _OPENING_GPU = threading.Lock()  # there is one `Gpu` for each device, since it keeps the modules loaded
 
 
@@ -35,15 +39,22 @@ class Runner(Protocol):
     sm_count: int
     target: Target
 
-    def bind(self, choice: Choice, arguments: Arguments) -> Run: ...
+    def load(self, choice: Choice) -> None: ...
+
+    def binder(self, choice: Choice, arguments: Arguments) -> Bind:
+        """For any sizes that the plan accepts, with buffers that are named, ordered and aligned as these are."""
 
 
 class Kind(Protocol):
     name: str
     type: Any
+    counts_bytes: bool  # in the strides of a glance, rather than elements
 
-    def glance(self, array: Any) -> tuple[Hashable, int]:
+    def glance(self, array: Any) -> tuple[Layout, int]:
         """A key that is equal for arrays to which `view` gives the same answer, and the array's address."""
+
+    def autocast(self, given: Mapping[str, Any], inputs: Sequence[Tensor]) -> Mapping[str, Any]:
+        """The inputs that the library wants cast to their declared types, once they are."""
 
     def view(self, name: str, array: Any) -> View:
         """Raises `Error` if a kernel cannot run on this array here."""
@@ -66,13 +77,20 @@ class Kind(Protocol):
 class _EmulatorRunner:
     sm_count, target = Emulator.sm_count, DEFAULT_TARGET
 
-    def bind(self, choice: Choice, arguments: Arguments) -> Run:
-        def run(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
-            pairs = zip(arguments.buffers.items(), addresses, strict=True)
-            buffers = {name: dataclasses.replace(buffer, address=address) for (name, buffer), address in pairs}
-            Emulator().prepare(choice, Arguments(arguments.sizes, scalars, buffers))()
+    def load(self, choice: Choice) -> None:
+        for instance in choice.instances:
+            host.instance_library(instance)
 
-        return run
+    def binder(self, choice: Choice, arguments: Arguments) -> Bind:
+        def run(values: Values, spans: Sequence[int], addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
+            rows = zip(arguments.buffers.items(), addresses, spans, strict=True)
+            buffers = {name: Buffer(address, span, buffer.writable) for (name, buffer), address, span in rows}
+            Emulator().prepare(choice, Arguments(values, scalars, buffers))()
+
+        return lambda values, spans: functools.partial(run, values, spans)
+
+
+_EMULATOR = _EmulatorRunner()
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -86,7 +104,7 @@ class _OnEmulator:
         return 0
 
     def runner(self) -> Runner:
-        return _EmulatorRunner()
+        return _EMULATOR
 
     def stream(self, device: int) -> int:
         return 0
@@ -100,10 +118,20 @@ class _OnEmulator:
         return allocate
 
 
-class _NumPy(_OnEmulator):
+class _NumPyLike:
+    counts_bytes = True
+
+    def autocast(self, given: Mapping[str, Any], inputs: Sequence[Tensor]) -> Mapping[str, Any]:
+        return {}
+
+    def written(self, array: Any) -> None:
+        """No record is kept of writes."""
+
+
+class _NumPy(_NumPyLike, _OnEmulator):
     name, type = "NumPy array", np.ndarray
 
-    def glance(self, array: Any) -> tuple[Hashable, int]:
+    def glance(self, array: Any) -> tuple[Layout, int]:
         return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
 
     def view(self, name: str, array: Any) -> View:
@@ -118,9 +146,6 @@ class _NumPy(_OnEmulator):
 
         return allocate
 
-    def written(self, array: Any) -> None:
-        """NumPy keeps no record of writes."""
-
 
 @functools.cache
 def _gpu(device: int) -> Gpu:
@@ -134,14 +159,19 @@ def _gpu_runner(device: int) -> Runner:
     return gpu
 
 
-class _CuPy:
+def current_runner() -> Runner:
+    """For work with no arrays to say where: the current GPU, or the emulator if there is none."""
+    return _gpu_runner(sys.modules["cupy"].cuda.runtime.getDevice()) if is_present() else _EMULATOR
+
+
+class _CuPy(_NumPyLike):
     name = "CuPy array"
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self.type = cupy, cupy.ndarray
         self._captured: list[Any] = []
 
-    def glance(self, array: Any) -> tuple[Hashable, int]:
+    def glance(self, array: Any) -> tuple[Layout, int]:
         data = array.data
         return (array.shape, array.strides, array.dtype, data.device_id), data.ptr
 
@@ -183,32 +213,44 @@ class _CuPy:
 
         return allocate
 
-    def written(self, array: Any) -> None:
-        """CuPy keeps no record of writes."""
+
+def cast_floats(torch: Any, given: Mapping[str, Any], inputs: Sequence[Tensor]) -> dict[str, Any]:
+    """Those that are floats of another type than the declared one, through PyTorch's cast, which autograd follows."""
+    floats = (tensor for tensor in inputs if tensor.dtype.is_float and not tensor.dtype.is_packed)
+    rows = ((tensor.name, given.get(tensor.name), getattr(torch, tensor.dtype.numpy)) for tensor in floats)
+    return {
+        name: array.to(dtype)
+        for name, array, dtype in rows
+        if isinstance(array, torch.Tensor) and array.is_floating_point() and array.dtype != dtype
+    }
 
 
 class _Torch:
     """What PyTorch's tensors have in common, on a GPU or on the CPU."""
 
-    name = "PyTorch tensor"
+    name, counts_bytes, _device_type = "PyTorch tensor", False, "cpu"
 
     def __init__(self, torch: Any) -> None:
         self._torch, self.type, self._records_gradients = torch, torch.Tensor, torch.is_grad_enabled
+        self._makers: dict[tuple[str, int], Any] = {}
 
-    def glance(self, array: Any) -> tuple[Hashable, int]:
+    def glance(self, array: Any) -> tuple[Layout, int]:
         needs_gradient = array.requires_grad and self._records_gradients()
         try:
             key = (array.shape, array.stride(), array.dtype, array.device, needs_gradient, array.is_neg())
             return key, array.data_ptr()
         except RuntimeError:  # it has no strides or no memory, and `view` will say so
-            return None, 0
+            return ((), ()), 0
+
+    def autocast(self, given: Mapping[str, Any], inputs: Sequence[Tensor]) -> Mapping[str, Any]:
+        return cast_floats(self._torch, given, inputs) if self._torch.is_autocast_enabled(self._device_type) else {}
 
     def view(self, name: str, array: Any) -> View:
         if array.requires_grad and self._records_gradients():
             cause = f"{name} needs a gradient, and a call that is given an output records none"
             raise Error(cause, hint=f"leave the outputs out, pass {name}.detach(), or use no_grad")
         has_no_memory = array.numel() and not self.glance(array)[1]  # as with a meta tensor, or a fake one
-        if self.glance(array)[0] is None or array.is_neg() or has_no_memory:
+        if self.glance(array)[0] == ((), ()) or array.is_neg() or has_no_memory:
             raise Error(
                 f"{name} is not a plain strided tensor", hint="under torch.compile, call the kernel's torch_op()"
             )
@@ -219,7 +261,9 @@ class _Torch:
         return View(tuple(array.shape), strides, str(array.dtype).removeprefix("torch."))
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Allocator:
-        new = self._torch.empty(0, dtype=getattr(self._torch, dtype.numpy), device=self._place()).new_empty_strided
+        if (new := self._makers.get(key := (dtype.numpy, self.device()))) is None:
+            like = self._torch.empty(0, dtype=getattr(self._torch, dtype.numpy), device=self._place())
+            new = self._makers[key] = like.new_empty_strided
 
         def allocate() -> tuple[Any, int]:
             tensor = new(shape, strides)
@@ -231,6 +275,9 @@ class _Torch:
         """Autograd must learn of it, in case it saved the earlier value."""
         self._torch.autograd.graph.increment_version(array)
 
+    def device(self) -> int:
+        return 0
+
     def _place(self) -> str:
         return "cpu"
 
@@ -240,6 +287,8 @@ class _CpuTorch(_Torch, _OnEmulator):
 
 
 class _GpuTorch(_Torch):
+    _device_type = "cuda"
+
     def device(self) -> int:
         device: int = self._torch._C._cuda_getDevice()
         return device

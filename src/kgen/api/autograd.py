@@ -11,10 +11,10 @@ from kgen.api.arrays import Kind
 from kgen.api.call import check_keywords
 from kgen.api.sizes import plain, sizes_of
 from kgen.api.training import Pass, Training
+from kgen.dispatch.pool import remember
 from kgen.model.program import Program
 
 Tensors = Mapping[str, torch.Tensor]
-_REMEMBERED = 1024  # layouts
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tenso
     which, found = call.forward._replace(through=tuple(given)), {}
     if reached := call.training.reached(which):
         names = (tensor.name for tensor in call.training.step(which).program.inputs[len(program.inputs) :])
-        tensors = dict(zip(names, (g.contiguous() for g in given.values()), strict=False))
+        tensors = dict(zip(names, given.values(), strict=False))
         results = call.run(which, tensors | dict(zip(context.names, context.saved_tensors, strict=True)))
         found = dict(zip(reached, results, strict=True))
     # An array may leave out the axes that are declared as 1.
@@ -93,9 +93,7 @@ class Recorder:
         inputs = {tensor.name: given[tensor.name] for tensor in training.program.inputs if tensor.name in given}
         keywords = {name: value for name, value in given.items() if name not in inputs}
         if (known := self._layouts.get(layout)) is None:
-            if len(self._layouts) >= _REMEMBERED:
-                self._layouts.clear()
-            known = self._layouts[layout] = self._planned(kind, inputs, keywords)
+            known = remember(self._layouts, layout, self._planned(kind, inputs, keywords))
         forward, dims = known
         if not forward.wanted:
             with torch.no_grad():

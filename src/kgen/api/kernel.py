@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.api import dlpack
 from kgen.api.arrays import Kind, kind_of
-from kgen.api.call import Prepared, check_keywords, overlap_error, prepare, read_only_error
+from kgen.api.binding import Prepared
+from kgen.api.call import Caller, check_keywords, overlap_error, read_only_error
 from kgen.api.sizes import plain, scalars_of
+from kgen.dispatch.pool import remember
 from kgen.errors import Error, suggest
 from kgen.gradient.backward import gradient
 from kgen.lang.checker import check_family
@@ -22,8 +24,6 @@ from kgen.sources import Library
 
 if TYPE_CHECKING:
     from kgen.api.autograd import Recorder
-
-_REMEMBERED = 1024  # layouts, and sets of scalars, for each thread
 
 
 class _Memory(threading.local):
@@ -37,10 +37,12 @@ class _Memory(threading.local):
 class Kernel:
     """Call it with its inputs, in the declared order or by name. Outputs, scalars and sizes are keywords."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, caller: Caller | None = None) -> None:
         self._program, self._memory = program, _Memory()
         self._tensors, self._scalars = frozenset(program.tensors), frozenset(s.name for s in program.scalars)
         self._positional = tuple(operand.name for operand in program.kernel.inputs)
+        self._caller = caller or Caller(program)
+        self._in_place: dict[tuple[str, str], Kernel] = {}
         self._first = next(iter(program.tensors))
 
     @property
@@ -81,15 +83,18 @@ class Kernel:
                 key += name, repr(value)
         memory, scalar_key = self._memory, repr(scalar_items) if scalar_items else ""  # by repr, 0.0 is not -0.0
         if (scalars := memory.scalars.get(scalar_key)) is None:
-            scalars = _remember(memory.scalars, scalar_key, scalars_of(self._program, dict(scalar_items)))
+            scalars = remember(memory.scalars, scalar_key, scalars_of(self._program, dict(scalar_items)))
         call = memory.calls.get(tuple(key))
-        if call is None and any(getattr(x, "requires_grad", False) for x in arrays) and self._recorder.takes(given):
-            return self._recorder.call(kind, tuple(key), given)
         if call is None or call.device != kind.device():
-            call = _remember(memory.calls, tuple(key), prepare(self._program, kind, given, scalars))
+            if cast := kind.autocast(given, self._program.inputs):
+                return self(**{**given, **cast})
+            if any(getattr(x, "requires_grad", False) for x in arrays) and self._recorder.takes(given):
+                return self._recorder.call(kind, tuple(key), given)
+            layouts = [item for item in key if type(item) is tuple]
+            call = remember(memory.calls, tuple(key), self._caller.prepared(kind, given, layouts, addresses, scalars))
         for output, other, overlap in call.overlaps:
             if addresses[output] - addresses[other] in overlap:
-                raise overlap_error(self._program, call.names[output], call.names[other])
+                return self._overlapping(kind, given, call.names[output], call.names[other])
         for allocate in call.allocators:
             array, address = allocate()
             arrays.append(array)
@@ -98,6 +103,10 @@ class Kernel:
         for output in call.given_outputs:
             kind.written(arrays[output])
         return arrays[call.outputs[0]] if len(call.outputs) == 1 else tuple(arrays[index] for index in call.outputs)
+
+    def prepare(self, /, **sizes: Any) -> None:
+        """Compiles and loads all that calls with these sizes need. A dimension may be a `range`."""
+        self._caller.prepare(sizes)
 
     def gradient(self, *inputs: str) -> Kernel:
         """A kernel that gives the gradients of these inputs, in order, or else of all that have one.
@@ -129,6 +138,16 @@ class Kernel:
             raise Error(f"{self.name} needs {self._first}", hint=f"pass {self._first}=...")
         return kind_of(given[first])
 
+    def _overlapping(self, kind: Kind, given: Mapping[str, Any], output: str, other: str) -> Any:
+        """An output may be the very array of an input."""
+        (ours, address), (theirs, start) = kind.glance(given[output]), kind.glance(given[other])
+        if self._program.tensors[other] not in self._program.inputs or (ours[:3], address) != (theirs[:3], start):
+            raise overlap_error(self._program, output, other)
+        if (kernel := self._in_place.get((output, other))) is None:
+            caller = self._caller.in_place(output, other)
+            kernel = self._in_place[output, other] = Kernel(caller.program, caller)
+        return kernel(**{name: value for name, value in given.items() if name != other})
+
     def _through_dlpack(self, given: Mapping[str, Any]) -> Any:
         arrays, outputs = {}, self._program.outputs
         for name, tensor in self._program.tensors.items():
@@ -143,13 +162,6 @@ class Kernel:
             for tensor, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True)
         )
         return returned if len(outputs) > 1 else returned[0]
-
-
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    if len(cache) >= _REMEMBERED:
-        del cache[next(iter(cache))]
-    cache[key] = value
-    return value
 
 
 def _restored(kernel: syntax.Kernel) -> Kernel:

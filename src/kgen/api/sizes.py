@@ -58,7 +58,7 @@ def in_elements(tensor: Tensor, view: View) -> tuple[tuple[int, ...], tuple[int,
     shape = declared_shape(tensor, view.shape)
     if any(stride % dtype.bytes for stride in view.strides_bytes):
         raise Error(f"the strides of {name} are not whole elements", hint="make a contiguous copy of it")
-    strides = _with_unit_axes(tensor, [stride // dtype.bytes for stride in view.strides_bytes])
+    strides = with_unit_axes(tensor, [stride // dtype.bytes for stride in view.strides_bytes])
     if dtype.is_packed and strides:
         strides = (*(2 * stride for stride in strides[:-1]), strides[-1] if shape[-1] > 2 else 1)
     return shape, strides
@@ -80,11 +80,11 @@ def declared_shape(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     if len(shape) not in (len(tensor.axes), sum(bool(axis.dims) for axis in tensor.axes)):
         cause = f"{tensor.name} must have the axes {_axes(tensor)}, and its shape is {tuple(shape)}"
         raise Error(cause, hint="reshape it, or declare the axes that it has")
-    shape = _with_unit_axes(tensor, shape)
+    shape = with_unit_axes(tensor, shape)
     return (*shape[:-1], 2 * shape[-1]) if tensor.dtype.is_packed and shape else shape
 
 
-def _with_unit_axes(tensor: Tensor, items: Sequence[int]) -> tuple[int, ...]:
+def with_unit_axes(tensor: Tensor, items: Sequence[Any]) -> tuple[Any, ...]:
     """An array may leave out the axes that are declared as 1."""
     given = iter(items)
     return tuple(next(given) if axis.dims or len(items) == len(tensor.axes) else 1 for axis in tensor.axes)
@@ -97,7 +97,7 @@ def dimensions(
 
     Extents may be PyTorch's symbolic integers.
     """
-    ties = {dim: extent.name for dim, extent in program.derived.items() if extent.op == "var"}
+    ties = ties_of(program)
     known = {ties.get(name, name): value for name, value in keywords.items() if name not in GEOMETRY}
     known |= _fixed(program)
     axes = [
@@ -124,11 +124,16 @@ def dimensions(
     return {dim: known[dim] for dim in wanted}, [x for x in divisions if set(x.dims) <= {*wanted, *_fixed(program)}]
 
 
+def ties_of(program: Program) -> dict[str, str]:
+    return {dim: extent.name for dim, extent in program.derived.items() if extent.op == "var"}
+
+
 def _fixed(program: Program) -> dict[str, int]:
     return {dim: extent.value for dim, extent in program.derived.items() if extent.is_const}
 
 
-def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str, Any]) -> Values:
+def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str, Any], warns: bool = True) -> Values:
+    """Inputs may have other strides than these sizes give them, unless a keyword says what they are."""
     for name, value in keywords.items():
         if (name not in GEOMETRY or not program.windows) and not (isinstance(value, int) and value >= 0):
             raise Error(f"{name} cannot be {value!r}", hint="give a whole number")
@@ -139,8 +144,14 @@ def sizes_of(program: Program, views: Mapping[str, View], keywords: Mapping[str,
     free |= _named_strides(program, layouts, free, keywords)
     sizes = _bound(program, {**free, **keywords})
     for name, (shape, strides) in layouts.items():
-        _check_layout(program.tensors[name], shape, strides, sizes)
-    for division in divisions:
+        tensor = program.tensors[name]
+        _check_shape(tensor, shape, sizes)
+        astray = astray_axes(tensor, shape, strides, sizes)
+        if astray and (tensor in program.outputs or any(axis.stride in keywords for axis in astray)):
+            wanted = tuple(stride(sizes) for stride in tensor.axis_strides)
+            hint = "pass one that has them, or declare the layout that it has"
+            raise Error(f"{name} must have the strides {wanted}, in elements, and has {strides}", hint=hint)
+    for division in divisions if warns else ():
         _warn_if_not_default(program, division, sizes)
     return sizes
 
@@ -183,9 +194,7 @@ def _named_strides(
     found = {name: keywords[name] for name in program.stride_names if name in keywords}
     for name, (shape, strides) in layouts.items():
         for axis, extent, stride in zip(program.tensors[name].axes, shape, strides, strict=True):
-            if axis.stride in program.stride_names and extent > 1 and 0 not in shape:
-                if stride < 0:
-                    raise Error(f"{name} has a negative stride", hint="make a contiguous copy of it")
+            if axis.stride in program.stride_names and extent > 1 and 0 not in shape and stride >= 0:
                 found.setdefault(str(axis.stride), stride)
     defaults = {name: value for name, value in defaults_of(program).items() if name in program.stride_names}
     sizes = extents(program, dims, keywords) | defaults | found
@@ -205,15 +214,17 @@ def extents(program: Program, dims: Values, keywords: Mapping[str, Any]) -> dict
     return sizes
 
 
-def _check_layout(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], sizes: Values) -> None:
+def _check_shape(tensor: Tensor, shape: tuple[int, ...], sizes: Values) -> None:
     name, wanted_shape = tensor.name, tuple(extent(sizes) for extent in tensor.shape)
     if shape != wanted_shape:
         hint = ", ".join(f"{dim}={sizes[dim]}" for dim in tensor.dims) + ", by the keywords and the other arrays"
         raise Error(f"{name} must be {_axes(tensor)} = {wanted_shape}, and is {shape}", hint=hint if shape else None)
-    wanted = tuple(stride(sizes) for stride in tensor.axis_strides)
-    if 0 not in shape and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted, strict=True)):
-        hint = "make a contiguous copy of it, or declare the layout that it has"
-        raise Error(f"{name} must have the strides {wanted}, in elements, and has {strides}", hint=hint)
+
+
+def astray_axes(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], sizes: Values) -> list[Axis]:
+    """Those whose strides are not the declared ones, where that matters."""
+    rows = zip(tensor.axes, shape, strides, tensor.axis_strides, strict=True)
+    return [] if 0 in shape else [axis for axis, n, found, wanted in rows if n > 1 and found != wanted(sizes)]
 
 
 def _axes(tensor: Tensor) -> str:

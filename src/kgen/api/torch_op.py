@@ -3,15 +3,16 @@
 import hashlib
 import keyword
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 
+from kgen.api.arrays import cast_floats
 from kgen.api.sizes import declared_shape, dimensions, extents
 from kgen.api.torch_op_gradient import add_gradient, empty_outputs
 from kgen.errors import Error
-from kgen.model.program import Program
+from kgen.model.program import Program, Tensor
 
 Op = Callable[..., Any]
 
@@ -68,8 +69,55 @@ def _define(kernel: Op, program: Program, name: str, sizes: Mapping[str, Any]) -
         add_gradient(op, name, schema, program, sizes)
     if spelled != declared:
         _take_declared_names(op, spelled)
+    _add_autocast(name, program.inputs)
+    # The kernel counts its scalars among its positions, and the op does not.
+    if not in_place and [operand.name for operand in program.kernel.inputs[: len(tensors)]] == tensors:
+        _add_shortcut(op, kernel, len(tensors), sizes, {scalar.name for scalar in program.scalars})
     registered: Op = op
     return registered
+
+
+def _add_autocast(name: str, inputs: Sequence[Tensor]) -> None:
+    """In PyTorch's dispatcher, so that `torch.compile` traces the casts."""
+    namespace, _, own_name = name.partition("::")
+    op = getattr(getattr(torch.ops, namespace), own_name).default
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
+
+    def cast(*arrays: Any, **values: Any) -> Any:
+        changed = cast_floats(torch, dict(zip((tensor.name for tensor in inputs), arrays, strict=False)), inputs)
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            own = (changed.get(tensor.name, array) for tensor, array in zip(inputs, arrays, strict=False))
+            return op(*own, *arrays[len(inputs) :], **values)
+
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        torch.library.impl(name, key, cast)
+
+
+def _add_shortcut(op: Any, kernel: Op, count: int, sizes: Mapping[str, Any], scalars: Set[str]) -> None:
+    """An eager call that nothing watches or records skips PyTorch's dispatcher, which would double its time."""
+    original, plain, native = type(op).__call__, (torch.Tensor, torch.nn.Parameter), torch._C
+    is_compiling, records = torch.compiler.is_compiling, torch.is_grad_enabled
+
+    def call(self: Any, /, *arrays: Any, **values: Any) -> Any:
+        if not is_compiling() and len(arrays) == count and (not values or values.keys() <= scalars):
+            for array in arrays:
+                if type(array) not in plain or (array.requires_grad and records()):
+                    break
+            else:
+                if not (
+                    native._len_torch_dispatch_stack()
+                    or native._is_torch_function_mode_enabled()
+                    or native._are_functorch_transforms_active()
+                    or native._is_tracing()
+                    or torch.autograd.profiler._is_profiler_enabled
+                ):
+                    try:
+                        return kernel(*arrays, **sizes, **values)
+                    except Error:
+                        pass  # PyTorch may know better, as with a meta tensor; if not, the error comes again
+        return original(self, *arrays, **values)
+
+    op.__class__ = type(type(op).__name__, (type(op),), {"__call__": call})
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:

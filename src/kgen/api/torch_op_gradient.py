@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from kgen.api.arrays import cast_floats
 from kgen.api.autograd import Call, Tensors, backward, recorded, wanted_of
 from kgen.api.sizes import declared_shape, dimensions, extents
 from kgen.api.training import Pass, Training
@@ -58,6 +59,8 @@ class _Passes:
 
     def record(self, *arrays: Any, **values: Any) -> Any:
         inputs = self._named(arrays)
+        if arrays and torch.is_autocast_enabled("cuda" if arrays[0].is_cuda else "cpu"):
+            inputs = {**inputs, **cast_floats(torch, inputs, self._program.inputs)}
         call = self._call(inputs, values, stores=True)
         if call.forward.wanted:
             return recorded(call, inputs)

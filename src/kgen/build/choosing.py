@@ -1,6 +1,7 @@
 """Chooses and lowers problems' instances in the pool, through the cache."""
 
 import gc
+import itertools
 import pickle
 import warnings
 import zlib
@@ -14,16 +15,17 @@ from kgen.build.tasks import Tracker, program_of, raise_if_fatal
 from kgen.build.workers import Pool, Task, attempt
 from kgen.check.advice import advice
 from kgen.check.floor import work_of
+from kgen.dispatch.ranges import each_once, range_variants
 from kgen.emit.source import EMULATOR, source
 from kgen.engines.pins import pinned
 from kgen.engines.schedule import Knobs
 from kgen.engines.tuning import table_paths
 from kgen.errors import Error, Failure
 from kgen.model import syntax
-from kgen.model.problem import Problem
+from kgen.model.problem import Problem, Ranges
 from kgen.model.program import Program
 from kgen.partition.search import choose
-from kgen.plan import Part, plan_values
+from kgen.plan import Choice, Part, plan_values
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
 from kgen.toolchain import cache
@@ -37,6 +39,7 @@ class _Batch:
     requests: tuple[tuple[Values, Knobs], ...]
     target: Target
     tuned: bool
+    ranges: Ranges | None = None  # then it is about one problem, and the kernel has kept its `schedule` lines
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class _Answers:
 
 
 def choose_all(problems: Sequence[Problem], target: Target, tuned: bool, pool: Pool, track: Tracker) -> list[Run]:
-    """One run for each problem and each distinct schedule that its kernel asks for, in the problems' order."""
+    """One run for each problem and each distinct schedule that its kernel asks for or its ranges need."""
     batches = list(_batches(problems, target, tuned))
     answers: dict[str, _Answers] = {}
     tasks: dict[Task, str] = {}
@@ -67,8 +70,9 @@ def choose_all(problems: Sequence[Problem], target: Target, tuned: bool, pool: P
     for key, _, askers in batches:
         for message in answers[key].warnings:
             warnings.warn(message, stacklevel=1)
-        for problem, chosen in zip(askers, answers[key].chosen, strict=True):
-            distinct = chosen.schedule if isinstance(chosen, Chosen) else str(chosen)
+        # A range has one asker, and any number of answers.
+        for problem, chosen in zip(itertools.cycle(askers), answers[key].chosen):
+            distinct = str(chosen) if isinstance(chosen, Error) else chosen.key if chosen.within else chosen.schedule
             runs.setdefault((problem, distinct), Run(problem, chosen))
     return list(runs.values())
 
@@ -89,6 +93,9 @@ def _batches(problems: Sequence[Problem], target: Target, tuned: bool) -> Iterat
             part = pairs[start : start + _BATCH]
             batch = _Batch(kernel, tuple((problem.sizes, knobs) for problem, knobs in part), target, tuned)
             yield cache.digest([common, repr(batch.requests)]), batch, [problem for problem, _ in part]
+        for problem in (problem for problem in group if problem.ranges):
+            batch = _Batch(replace(program.kernel, sizes=()), ((problem.sizes, {}),), target, tuned, problem.ranges)
+            yield cache.digest([common, repr((batch.kernel.schedules, batch.requests, batch.ranges))]), batch, [problem]
 
 
 def _answer(batch: _Batch) -> _Answers:
@@ -105,6 +112,13 @@ def _answer(batch: _Batch) -> _Answers:
 
     def answer(sizes: Mapping[str, int], pins: Knobs) -> Chosen:
         choice = choose(program, sizes, batch.target, pins, tuned=batch.tuned)
+        return described(choice, sizes, () if pins else tuple(advice(program, sizes, choice)))
+
+    def below_the_top(ranges: Ranges) -> list[Chosen | Error]:
+        variants = each_once(range_variants(program, batch.requests[0][0], ranges, batch.target, batch.tuned))
+        return [replace(described(x.choice, x.sizes, ()), within=x.sizes) for x in variants[1:]]
+
+    def described(choice: Choice, sizes: Values, advised: tuple[str, ...]) -> Chosen:
         own = tuple(dict.fromkeys(map(source_of, sorted(choice.parts, key=lambda part: -part.estimate_us))))
         values = plan_values(sizes, batch.target.sm_count, {})
         return Chosen(
@@ -113,7 +127,7 @@ def _answer(batch: _Batch) -> _Answers:
             work_of(program, sizes, batch.target),
             launches=sum(launch.blocks(values) > 0 for launch in choice.plan.launches),
             workspace_bytes=choice.workspace_bytes(values),
-            advice=() if pins else tuple(advice(program, sizes, choice)),
+            advice=advised,
             key=cache.digest([meaning, repr(sorted(sizes.items())), *(x.digest for x in own), repr(choice.plan)]),
             packed=zlib.compress(pickle.dumps(choice), 1),
         )
@@ -121,6 +135,10 @@ def _answer(batch: _Batch) -> _Answers:
     gc.disable()  # a survey makes thousands of small objects, and few cycles
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        chosen = [attempt(answer, sizes, pins) for sizes, pins in batch.requests]
+        chosen: list[Chosen | Error]
+        if batch.ranges:
+            chosen = [found] if isinstance(found := attempt(below_the_top, batch.ranges), Error) else found
+        else:
+            chosen = [attempt(answer, sizes, pins) for sizes, pins in batch.requests]
     gc.enable()
     return _Answers(chosen, [warning.message for warning in caught])

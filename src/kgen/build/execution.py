@@ -107,7 +107,8 @@ class Execution:
         wanted: dict[Step, None] = {}
         for run, chosen in self._runs.items():
             steps = self.outcomes.steps[run]
-            if self._are_compiled(chosen.sources) and not any(isinstance(step.result, Error) for step in steps):
+            has_passed = self._are_compiled(chosen.sources) and not any(isinstance(x.result, Error) for x in steps)
+            if has_passed and not chosen.within:
                 steps.append(step := self._step(function, run, chosen, keep=function is time_check))
                 if step.result is None:
                     wanted[step] = None
@@ -160,9 +161,9 @@ class Execution:
             "gpu" if on_gpu else "cpu",
             kernel,
             step.chosen.packed,
-            problem.sizes,
+            step.chosen.within or problem.sizes,
             problem.scalars,
-            problem.contents,
+            {} if step.chosen.within else problem.contents,
             instance=step.edges_of.name if step.edges_of else "",
         )
         inputs = tuple(entry for one in compiled if isinstance(one, Compiled) for entry in one.entries)

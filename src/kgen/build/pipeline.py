@@ -118,6 +118,7 @@ def _run_result(run: Run, outcomes: Outcomes, settings: Settings) -> RunResult:
         launches=chosen.launches,
         workspace_bytes=chosen.workspace_bytes,
         instances=[source.name for source in chosen.sources],
+        within={name: chosen.within[name] for name in run.problem.ranges} if chosen.within else None,
     )
     for binary in map(outcomes.binary, chosen.sources):
         if isinstance(binary, Error):

@@ -35,6 +35,7 @@ class RunResult:
     launches: int | None = None
     workspace_bytes: int | None = None
     instances: list[str] | None = None  # of all its regions; `instance` is the first
+    within: dict[str, int] | None = None  # where it was checked, if it serves a range below its upper end
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def summarised(runs: Sequence[RunResult]) -> dict[str, Any]:
 def overall(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """A problem shows the worst status of its runs, and the fastest instance."""
     worst = max(runs, key=lambda run: STATUSES.index(run["status"]))
-    fastest = min(runs, key=lambda run: (run["time_us"] or math.inf, not run["instance"], run["instance"] or ""))
+    at_the_top = [run for run in runs if not run.get("within")] or runs
+    fastest = min(at_the_top, key=lambda run: (run["time_us"] or math.inf, not run["instance"], run["instance"] or ""))
     errors = [run["error"] for run in runs if run["error"] is not None]
     return fastest | {"status": worst["status"], "reason": worst["reason"], "error": max(errors, default=None)}
 

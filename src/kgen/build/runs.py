@@ -8,6 +8,7 @@ from kgen.check.floor import Work
 from kgen.errors import Error, suggest
 from kgen.model.problem import Problem
 from kgen.sources import Library
+from kgen.symbolic import Values
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Chosen:
     advice: tuple[str, ...]
     key: str  # the same for equal problems on one instance, whatever their kernels are called
     packed: bytes
+    within: Values | None = None  # where it is checked, if it serves a part of a range below its upper end
 
     @property
     def source(self) -> Source:

@@ -1,13 +1,14 @@
 """Tuning tables: for one GPU, the schedule that was measured to be fastest on each normalised problem."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.engines.schedule import Knobs
-from kgen.errors import Error, Location
+from kgen.errors import NOWHERE, Error, Location
 from kgen.lang.parser import parse_part
 from kgen.model.program import Program
 from kgen.resources import data_dir
@@ -18,6 +19,8 @@ FOLDER = "tuning"
 _FIRST_LINE = f"# kgen tuning table, format {FORMAT}"
 _HEADER = "problem\tgpu\ttime_us\tschedule"
 _JOINT = re.compile(" then |; ")
+_NUMBER = re.compile(r"\b(?:bf|tf|f|s|u)\d\w*|(\d+)")  # the digits of a dtype are no size
+_NEAR = 1.25  # the most by which any extent or stride may differ from a row's
 
 
 class StaleTuningWarning(UserWarning):
@@ -33,7 +36,11 @@ class Entry:
 
     @property
     def knobs(self) -> Knobs:
-        return {knob.name: knob.options[0] for knob in parse_part(self.schedule, "knobs", self.at)}
+        return read_knobs(self.schedule, self.at)
+
+
+def read_knobs(schedule: str, at: Location = NOWHERE) -> Knobs:
+    return {knob.name: knob.options[0] for knob in parse_part(schedule, "knobs", at)}
 
 
 Table = Mapping[str, Entry]  # by the problem's signature
@@ -59,6 +66,26 @@ def nearest_table(path: Path, target: Target) -> Path:
 def look_up(program: Program, target: Target, signature: str) -> Entry | None:
     tables = (read_table(path) for path in table_paths(program, target))
     return next((table[signature] for table in tables if signature in table), None)
+
+
+def look_up_near(program: Program, target: Target, signature: str) -> Entry | None:
+    """The nearest row that differs only in its extents and strides, and by little."""
+    pattern, numbers = _apart(signature)
+    for path in table_paths(program, target):
+        near = []
+        for key, entry in read_table(path).items():
+            if (other := _apart(key))[0] == pattern:
+                ratios = [(max(a, b) + 1) / (min(a, b) + 1) for a, b in zip(numbers, other[1], strict=True)]
+                near += [(math.prod(ratios), entry)] if max(ratios, default=1) <= _NEAR else []
+        if near:
+            return min(near, key=lambda pair: pair[0])[1]
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _apart(signature: str) -> tuple[str, list[int]]:
+    pattern = _NUMBER.sub(lambda match: "\0" if match[1] else match[0], signature)
+    return pattern, [int(digits[:20]) for digits in _NUMBER.findall(signature) if digits]
 
 
 def look_up_whole(program: Program, target: Target, signatures: Iterable[str]) -> tuple[str, Entry] | None:

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from kgen.build.tasks import Tracker, program_of, raise_if_fatal
 from kgen.build.workers import run_tasks
+from kgen.dispatch.library import variants_of
 from kgen.emit.templates import render
 from kgen.errors import Error, Failure, Unsupported, cannot
 from kgen.export.plans import image_name, kernel_source
 from kgen.export.signature import Signature, signature_of
-from kgen.export.variants import variants_of
 from kgen.files import clear_partials, write_atomically
 from kgen.model import syntax
+from kgen.model.problem import Ranges
 from kgen.sources import Library
 from kgen.symbolic import Values
 from kgen.tables.targets import RUNS_BINARIES_OF, Target
@@ -45,7 +46,10 @@ def export(library: Library, settings: Export, out: Path, jobs: int, track: Trac
     _check(library, settings, signatures)
     _check_ours([out / "CMakeLists.txt", out / "include" / f"{settings.name}.h"])
     tasks = [
-        (program.kernel, [problem.sizes for problem in library.problems if problem.program is program])
+        (
+            program.kernel,
+            [(problem.sizes, problem.ranges) for problem in library.problems if problem.program is program],
+        )
         for program in library.programs
     ]
     done = run_tasks(functools.partial(_part, settings), tasks, jobs, _LIMIT_S)
@@ -75,9 +79,10 @@ def _check(library: Library, settings: Export, signatures: Sequence[Signature]) 
             raise Error(f"the library would have {function} twice", hint="rename the kernel")
 
 
-def _part(settings: Export, task: tuple[syntax.Kernel, list[Values]]) -> Part:
+def _part(settings: Export, task: tuple[syntax.Kernel, list[tuple[Values, Ranges]]]) -> Part:
     program = program_of(task[0])
-    variants = [x for target in settings.targets for x in variants_of(program, task[1], target, settings.tuned)]
+    listed, ranges = zip(*task[1], strict=True)
+    variants = [x for target in settings.targets for x in variants_of(program, listed, target, settings.tuned, ranges)]
     instances = {instance.name: instance for variant in variants for instance in variant.choice.instances}
     images = {image_name(name): compile_instance(instance).path.read_bytes() for name, instance in instances.items()}
     return Part(kernel_source(settings.name, program, signature_of(program, settings.name), variants), images)

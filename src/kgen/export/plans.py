@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.dispatch.variants import Variant
 from kgen.emit.templates import render
 from kgen.export.signature import Signature, identifier
-from kgen.export.variants import Variant
 from kgen.model.program import Program
 from kgen.plan import (
     SM_COUNT,

@@ -137,6 +137,13 @@ class Builder(lark.Transformer[Token, Any]):
     def setting(self, items: list[Any]) -> syntax.Setting:
         return syntax.Setting(items[0].value, _plain(items[1]), at=_at(items[0]))
 
+    def size_setting(self, items: list[Any]) -> syntax.Setting:
+        return syntax.Setting(items[0].value, items[1].value, items[1].first, at=_at(items[0]))
+
+    def size_value(self, items: list[Any]) -> syntax.Setting:
+        *first, last = (_plain(item) for item in items if item is not None)
+        return syntax.Setting("", last, *first)
+
     def signed(self, items: list[Any]) -> int | float:
         minus, token = items
         if token.type == "NAME" and token not in CONSTANTS:

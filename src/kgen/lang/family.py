@@ -103,7 +103,8 @@ class _Member:
         return member
 
     def setting(self, setting: syntax.Setting) -> syntax.Setting:
-        return replace(setting, value=self.value(setting.value, setting.at))
+        first = None if setting.first is None else self.value(setting.first, setting.at)
+        return replace(setting, value=self.value(setting.value, setting.at), first=first)
 
     def knob(self, knob: syntax.Knob) -> syntax.Knob:
         def option(value: syntax.KnobValue) -> syntax.KnobValue:

@@ -18,7 +18,7 @@ from kgen.resources import data_dir
 
 MAX_NESTING = 64
 MAX_STATEMENT = 20_000
-_PARTS = ("operand_type", "output_type", "expr", "value", "options", "row", "variables")
+_PARTS = ("operand_type", "output_type", "expr", "value", "size_value", "options", "row", "variables")
 _CONTINUES_LINE = {",", "=", "|", "+", "-", "*", "/", "//", "%", "<", "<=", ">", ">=", "==", "!=", "\n", ";"}
 _NESTS = {"(": 1, "[": 1, ")": -1, "]": -1}
 

@@ -94,7 +94,12 @@ def _axis(axis: Axis) -> str:
 
 
 def _settings(settings: Iterable[syntax.Setting]) -> str:
-    return ", ".join(f"{setting.name}={print_value(setting.value)}" for setting in settings)
+    return ", ".join(map(print_setting, settings))
+
+
+def print_setting(setting: syntax.Setting, separator: str = ", ") -> str:
+    start = "" if setting.first is None else f"{print_value(setting.first, separator)} to "
+    return f"{setting.name}={start}{print_value(setting.value, separator)}"
 
 
 def print_expr(expr: Expr, context: int = _EITHER) -> str:

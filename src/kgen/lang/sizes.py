@@ -7,9 +7,9 @@ from typing import Any
 
 from kgen.errors import Error, raise_all
 from kgen.lang.checker import constant
-from kgen.lang.printer import print_value
+from kgen.lang.printer import print_setting
 from kgen.model import syntax
-from kgen.model.problem import Problem, bind, check_setting, contents_of
+from kgen.model.problem import Problem, bind, check_range, check_setting, contents_of
 from kgen.model.program import Program
 from kgen.symbolic import product
 
@@ -46,9 +46,25 @@ def _problem(program: Program, size: syntax.Size) -> Problem:
     defaulted = {setting.name for setting in program.kernel.defaults}
     stand_ins = {s.name: 1 for s in program.scalars if s.default is None and s.name not in defaulted}
     defaults = {setting.name: constant(setting.value) for setting in program.kernel.defaults}
+    ranges = {setting.name: _range(program, setting) for setting in size.settings if setting.first is not None}
     sizes, scalars = bind(program, {**stand_ins, **defaults, **given})
-    name = f"{program.name}[{','.join(f'{key}=' + print_value(value, ',') for key, value in given.items())}]"
-    return Problem(name, program, sizes, scalars, size.repeat, size.at, contents_of(program, defaults | given, sizes))
+    if ranges:
+        bind(program, {**stand_ins, **defaults, **given, **{name: extents[0] for name, extents in ranges.items()}})
+    name = f"{program.name}[{','.join(print_setting(setting, ',') for setting in size.settings)}]"
+    contents = contents_of(program, defaults | given, sizes)
+    return Problem(name, program, sizes, scalars, size.repeat, size.at, contents, ranges)
+
+
+def _range(program: Program, setting: syntax.Setting) -> range:
+    try:
+        check_range(program, setting.name)
+    except Error as error:
+        raise Error(error.cause, setting.at, error.hint) from None
+    first, last = setting.first, setting.value
+    if not (isinstance(first, int) and isinstance(last, int) and 0 <= first <= last):
+        hint = f"give two whole numbers, the smaller first, as in {setting.name}=1 to 4096"
+        raise Error(f"{print_setting(setting)} is no range of sizes", setting.at, hint)
+    return range(first, last + 1)
 
 
 def _settings(program: Program, settings: Sequence[syntax.Setting]) -> dict[str, syntax.Value]:

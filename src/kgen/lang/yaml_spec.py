@@ -89,6 +89,13 @@ def _setting(key: Node, value: Node) -> syntax.Setting:
     return syntax.Setting(_name(key), _value(value), at=key.at)
 
 
+def _size_setting(key: Node, value: Node) -> syntax.Setting:
+    if value.kind == "a list" or "to" not in value.text.split():
+        return _setting(key, value)
+    ends: syntax.Setting = _parse(value, "size_value")
+    return syntax.Setting(_name(key), ends.value, ends.first, at=key.at)
+
+
 def _size(node: Node) -> syntax.Size:
     pairs = node.pairs("{m: 64, n: 64}")
     repeat = _setting(*pairs.pop("repeat")) if "repeat" in pairs else syntax.Setting("repeat", 1)
@@ -96,7 +103,7 @@ def _size(node: Node) -> syntax.Size:
         raise Error(f"repeat cannot be {repeat.value}", repeat.at, "give a whole number")
     if not pairs:
         raise Error("this size sets nothing", node.at, "write {m: 64, n: 64}, or leave it out")
-    return syntax.Size(tuple(_setting(*pair) for pair in pairs.values()), repeat.value, at=node.at)
+    return syntax.Size(tuple(_size_setting(*pair) for pair in pairs.values()), repeat.value, at=node.at)
 
 
 def _schedule(node: Node) -> syntax.Schedule:

@@ -11,6 +11,7 @@ from kgen.model.syntax import Value
 from kgen.symbolic import Values
 
 Contents = Mapping[str, tuple[int, ...]]  # by integer tensor: one value for all its elements, or those of its last axis
+Ranges = Mapping[str, range]  # by dimension; each rises, and none is empty
 MAX_ELEMENTS = 1 << 48  # keeps every byte offset, and products of a few sizes, inside 64 bits
 
 
@@ -23,6 +24,7 @@ class Problem:
     repeat: int
     at: Location
     contents: Contents = field(default_factory=dict)  # what some tensors hold when it is timed
+    ranges: Ranges = field(default_factory=dict)  # `sizes` has their upper ends
 
 
 def bind(program: Program, given: Mapping[str, Value]) -> tuple[dict[str, int], dict[str, int | float]]:
@@ -40,6 +42,12 @@ def bind(program: Program, given: Mapping[str, Value]) -> tuple[dict[str, int], 
             why = "is fixed at" if program.derived[name].is_const else "follows from the other sizes and is"
             raise Error(f"{name} {why} {sizes[name]}", hint=f"leave {name} out")
     return sizes, {s.name: scalar_value(s, settings.get(s.name, s.default)) for s in program.scalars}
+
+
+def check_range(program: Program, name: str) -> None:
+    if name not in (dims := [dim for dim in program.free if dim not in program.stride_names]):
+        hint = f"give it one value; a range is for {', '.join(dims)}" if dims else "give it one value"
+        raise Error(f"{name} cannot be a range, since it is not a dimension that is free to change", hint=hint)
 
 
 def keywords_of(program: Program) -> list[str]:

@@ -107,6 +107,7 @@ Value = int | float | str | tuple["Value", ...]
 class Setting(Located):
     name: str
     value: Value
+    first: Value | None = None  # of a range on a `size` line, which ends at `value`
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,11 @@ class _Overwritten(Exception):
     """An output's previous value might be gone before a region has read it."""
 
 
+def saved_name(output: str) -> str:
+    """Of the temporary that holds an output's previous value."""
+    return f"<old {output}>"
+
+
 def cut(outline: Outline, claims: Sequence[tuple[str, Claim]]) -> Cover:
     """`claims` come with their shapes' names, in the order of their first anchors."""
     saved: list[Tensor] = []
@@ -69,7 +74,7 @@ class _Cutter:
         self.regions: list[Region] = []
         for tensor in saved:
             value = Load(tensor.dtype, tensor.dims, (), tensor.name)
-            copy = self._temporary(f"<old {tensor.name}>", value, tensor.dims)
+            copy = self._temporary(saved_name(tensor.name), value, tensor.dims)
             self._add_region(maps.SHAPE.name, {copy: value})
             self._copies[tensor.name] = copy.name
 

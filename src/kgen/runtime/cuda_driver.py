@@ -52,12 +52,17 @@ def _config(launch: Launch, blocks: int, target: Target) -> Any:
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
     config.sharedMemBytes = launch.shared_bytes
     if target.has("dependent_launch"):
-        # Every kernel calls await_previous_kernel before it touches memory, so its start may overlap the one before.
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [overlap], 1
+        config.attrs, config.numAttrs = [_overlap()], 1
     return config
+
+
+@functools.cache
+def _overlap() -> Any:
+    """Every kernel calls await_previous_kernel before it touches memory, so its start may overlap the one before."""
+    overlap = driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    return overlap
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -72,29 +77,38 @@ def _needs_small_tensor_fix() -> bool:
     return bool(_checked(driver.cuDriverGetVersion()) <= 13010)
 
 
-def encode_map(described: MapValues) -> bytes:
-    def u32s(items: tuple[int, ...]) -> list[Any]:
-        return [driver.cuuint32_t(item) for item in items]
+@functools.lru_cache(maxsize=256)
+def _u32s(items: tuple[int, ...]) -> list[Any]:
+    return list(map(driver.cuuint32_t, items))
 
-    def u64s(items: tuple[int, ...]) -> list[Any]:
-        return [driver.cuuint64_t(item) for item in items]
 
-    kind = "TFLOAT32" if described.dtype == TF32 else f"UINT{described.dtype.bits}"
-    swizzle = f"{described.swizzle_bytes}B" if described.swizzle_bytes else "NONE"
-    rank = len(described.extents)
-    head = (getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"), rank, described.address)
-    shape = (u64s(described.extents), u64s(described.strides_bytes or (16,)))
-    tail = (
+@functools.lru_cache(maxsize=256)
+def _u64s(items: tuple[int, ...]) -> list[Any]:
+    return list(map(driver.cuuint64_t, items))
+
+
+@functools.cache
+def _map_modes(dtype_name: str, bits: int, swizzle_bytes: int) -> tuple[Any, tuple[Any, ...]]:
+    """A map's data type, and its last four arguments."""
+    kind = "TFLOAT32" if dtype_name == TF32.name else f"UINT{bits}"
+    swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+    return getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"), (
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+
+
+def encode_map(described: MapValues) -> bytes:
+    kind, tail = _map_modes(described.dtype.name, described.dtype.bits, described.swizzle_bytes)
+    rank = len(described.extents)
+    head = (kind, rank, described.address, _u64s(described.extents), _u64s(described.strides_bytes or (16,)))
     if described.steps:
-        window = (list(described.lower), list(described.upper), *described.box, u32s((1, *described.steps, 1)))
-        opaque = _checked(driver.cuTensorMapEncodeIm2col(*head, *shape, *window, *tail))
+        window = (list(described.lower), list(described.upper), *described.box, _u32s((1, *described.steps, 1)))
+        opaque = _checked(driver.cuTensorMapEncodeIm2col(*head, *window, *tail))
     else:
-        opaque = _checked(driver.cuTensorMapEncodeTiled(*head, *shape, u32s(described.box), u32s((1,) * rank), *tail))
+        opaque = _checked(driver.cuTensorMapEncodeTiled(*head, _u32s(described.box), _u32s((1,) * rank), *tail))
     content = bytearray(ctypes.string_at(opaque.getPtr(), 128))
     if described.end - described.address < 128 << 10 and _needs_small_tensor_fix():
         content[10] &= ~(1 << 5)  # bit 21 of the second word, which CUTLASS clears for these drivers too

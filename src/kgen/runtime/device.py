@@ -1,5 +1,6 @@
 """What a GPU and the emulator have in common."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -75,8 +76,14 @@ def pack_params(launch: Launch, arguments: Arguments, values: Values, encode: Ca
             case _:
                 # A stride along an axis of one element may not fit, and is only ever multiplied by 0.
                 parts.append((field.value(values) % (1 << 8 * field.bytes)).to_bytes(field.bytes, "little"))
-    content = np.frombuffer(b"".join(parts), np.uint8)
-    padded = np.zeros(content.size + 128, np.uint8)
-    aligned = padded[-padded.ctypes.data % 64 :]
-    aligned[: content.size] = content
-    return aligned
+    return aligned_copy(np.frombuffer(b"".join(parts) + bytes(64), np.uint8))[0]
+
+
+def aligned_copy(content: Array) -> tuple[Array, int]:
+    """Of bytes, with its address, which is a multiple of 64."""
+    padded = np.empty(content.size + 64, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(padded.data))
+    start = -address % 64
+    aligned = padded[start : start + content.size]
+    aligned[:] = content
+    return aligned, address + start

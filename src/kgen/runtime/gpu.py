@@ -8,7 +8,7 @@ from kgen.errors import Error, Failure
 from kgen.installation import install_command
 from kgen.plan import Choice, Instance, Launch
 from kgen.runtime.device import Arguments
-from kgen.runtime.launcher import Launcher
+from kgen.runtime.launcher import Binder, Launcher
 from kgen.tables.functions import Array
 from kgen.tables.targets import TARGETS, Target
 from kgen.toolchain.binary import compile_instance
@@ -102,8 +102,15 @@ class Gpu:
             self._functions.setdefault(key, function)
         return self._functions[key]
 
+    def load(self, choice: Choice) -> None:
+        for instance, launch in choice.launches:
+            self.function(instance, launch)
+
+    def binder(self, choice: Choice, arguments: Arguments) -> Binder:
+        return Binder(choice, arguments, self.sm_count, self.function)
+
     def bind(self, choice: Choice, arguments: Arguments) -> Launcher:
-        return Launcher(choice, arguments, self.sm_count, self.function)
+        return self.binder(choice, arguments)(arguments.values(self.sm_count))
 
     def prepare(self, choice: Choice, arguments: Arguments, reverse: bool = False) -> Callable[[], None]:
         launcher, addresses = self.bind(choice, arguments), [buffer.address for buffer in arguments.buffers.values()]

@@ -5,11 +5,12 @@ import queue
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kgen.build.tasks import open_device
 from kgen.build.workers import run_tasks
+from kgen.dispatch.ranges import each_once, range_variants
 from kgen.engines.pins import pinned
 from kgen.engines.select import signature
 from kgen.engines.tuning import Entry, Table, format_table, read_table
@@ -41,7 +42,8 @@ def pending(problems: Iterable[Problem], search: Search, again: bool) -> list[Su
     """One region for each signature that the table lacks. A kernel with a `schedule` line has made its choice."""
     table = {} if again else _table(search)
     subjects: dict[str, Subject] = {}
-    for problem in (problem for problem in problems if {} in pinned(problem.program.kernel, search.target)):
+    free = (problem for problem in problems if {} in pinned(problem.program.kernel, search.target))
+    for problem in (each for listed in free for each in _within(listed, search.target)):
         covers = partition.Search(problem.program, problem.sizes, search.target)
         whole, _ = covers.whole_entry() or (None, None)
         if whole and whole in table and table[whole].gpu == search.gpu_name:
@@ -56,6 +58,14 @@ def pending(problems: Iterable[Problem], search: Search, again: bool) -> list[Su
             if key not in subjects and not is_known:
                 subjects[key] = Subject(name, key, region, problem.sizes, problem.scalars, problem.contents, whole)
     return list(subjects.values())
+
+
+def _within(problem: Problem, target: Target) -> Iterator[Problem]:
+    """A range is tuned at its upper end, and at the largest sizes that each of its other instances serves."""
+    yield problem
+    for variant in each_once(range_variants(problem.program, problem.sizes, problem.ranges, target, tuned=False))[1:]:
+        where = ",".join(f"{dim}={variant.sizes[dim]}" for dim in problem.ranges)
+        yield replace(problem, name=f"{problem.name} at {where}", sizes=variant.sizes, contents={}, ranges={})
 
 
 def _table(search: Search) -> Table:

@@ -4,14 +4,15 @@ import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 
+from kgen.dispatch.ranges import range_variants
+from kgen.dispatch.variants import Tier, Variant
 from kgen.engines.pins import pinned
 from kgen.engines.schedule import FUSE, Candidate
 from kgen.engines.select import Survey
 from kgen.errors import Error, Unsupported
 from kgen.model.graph import Concat, Load, Pick, Unfold, walk
-from kgen.model.problem import complete, geometry_values
+from kgen.model.problem import Ranges, complete, geometry_values
 from kgen.model.program import Program
 from kgen.partition.memory import joined
 from kgen.partition.search import Search, choose
@@ -27,23 +28,6 @@ _PAST_32_BITS = 1 << 33
 _WIDE = {"offsets": "wide"}
 
 
-class Tier(IntEnum):
-    """A call goes to the first tier that has an instance to accept it."""
-
-    LISTED = 0  # for the listed sizes, and those around them
-    IRREGULAR = 1  # for odd or long extents, and unaligned tensors
-    GENERAL = 2
-
-
-@dataclass(frozen=True)
-class Variant:
-    """Within a tier, a call goes to the variant whose sizes are nearest to its own."""
-
-    choice: Choice
-    tier: Tier
-    sizes: Values
-
-
 @dataclass(frozen=True)
 class _Call:
     sizes: Values
@@ -53,10 +37,15 @@ class _Call:
         return choice.plan.accepts(plan_values(self.sizes, choice.instance.target.sm_count, self.addresses))
 
 
-def variants_of(program: Program, listed: Sequence[Values], target: Target, tuned: bool) -> list[Variant]:
+def variants_of(
+    program: Program, listed: Sequence[Values], target: Target, tuned: bool, ranges: Sequence[Ranges] = ()
+) -> list[Variant]:
+    """`ranges` are those of each of the listed sizes, which are their upper ends."""
     aligned = dict.fromkeys(program.tensors, 0)
     unaligned = {name: tensor.dtype.bytes for name, tensor in program.tensors.items()}
     variants = [Variant(_listed(program, sizes, target, tuned), Tier.LISTED, sizes) for sizes in listed]
+    for top, own in zip(listed, ranges, strict=False):
+        variants += range_variants(program, top, own, target, tuned)[1:]
 
     def add(calls: Iterator[_Call], tier: Tier, always: bool = False) -> None:
         for call in calls:
@@ -69,10 +58,10 @@ def variants_of(program: Program, listed: Sequence[Values], target: Target, tune
 
     taps = {window.tap for window in program.windows}
     dims = [dim for dim in program.free if dim not in taps and dim not in program.stride_names]
-    first = listed[0]
+    first, planned = listed[0], [variant.sizes for variant in variants]
     for dim in dims[:1]:
         extents = [int(first[dim] * scale) for scale in _SCALES]
-        far = [x for x in extents if x and not any(x / 3 < sizes[dim] < x * 3 for sizes in listed)]
+        far = [x for x in extents if x and not any(x / 3 < sizes[dim] < x * 3 for sizes in planned)]
         add(_calls(program, first, [{dim: x} for x in far], aligned), Tier.LISTED, always=True)
     others = [{dim: (first[dim] * scale + odd) | odd} for scale in _GROWTHS for odd in (0, 1) for dim in dims]
     add(_calls(program, first, others, aligned), Tier.IRREGULAR)
