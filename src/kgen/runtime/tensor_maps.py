@@ -1,6 +1,5 @@
 """Tensor maps with numbers in place of expressions, held to the limits that the driver documents."""
 
-import math
 import operator
 from typing import NamedTuple
 
@@ -38,15 +37,29 @@ def numbers_of(tensor_map: TensorMap) -> tuple[Int, ...]:
 
 def evaluate_map(tensor_map: TensorMap, arguments: Arguments, values: Values) -> MapValues:
     numbers = tuple(number(values) for number in numbers_of(tensor_map))
-    return map_with(tensor_map, arguments.address(tensor_map.base, values), numbers)
+    result = map_with(tensor_map, arguments.address(tensor_map.base, values), numbers)
+    row_bytes = result.box[0] * result.dtype.bytes
+    corner = {3: 1 << 15, 4: 1 << 7}.get(len(result.extents), 1 << 4)
+    if not (
+        len(result.extents) <= 5
+        and all(1 <= extent < 1 << 32 for extent in result.extents)
+        and all(x % 16 == 0 for x in (result.address, row_bytes, *result.strides_bytes))
+        and all(0 <= stride < 1 << 40 for stride in result.strides_bytes)
+        and all(1 <= side <= (1024 if tensor_map.im2col and axis else 256) for axis, side in enumerate(result.box))
+        and result.swizzle_bytes in (0, row_bytes)
+        and all(-corner <= x < corner for x in (*result.lower, *result.upper))
+        and all(1 <= step <= 8 for step in result.steps)
+    ):
+        raise Failure(f"TMA cannot describe {result}")
+    return result
 
 
 def map_with(tensor_map: TensorMap, address: int, numbers: tuple[int, ...]) -> MapValues:
-    """`numbers` are the values of `numbers_of`."""
+    """`numbers` are the values of `numbers_of`. The limits are left for the driver to check."""
     window, rank = tensor_map.im2col, len(tensor_map.extents)
     end = rank + len(tensor_map.strides_bytes)
     corners, sides = numbers[end:], len(window.lower) if window else 0
-    result = MapValues(
+    return MapValues(
         address,
         tensor_map.dtype,
         numbers[:rank],
@@ -57,19 +70,3 @@ def map_with(tensor_map: TensorMap, address: int, numbers: tuple[int, ...]) -> M
         corners[sides : 2 * sides],
         corners[2 * sides :],
     )
-    row_bytes = result.box[0] * result.dtype.bytes
-    corner = {3: 1 << 15, 4: 1 << 7}.get(len(result.extents), 1 << 4)
-    if not (
-        rank <= 5
-        and 1 <= min(result.extents) <= max(result.extents) < 1 << 32
-        and math.gcd(address, row_bytes, *result.strides_bytes) % 16 == 0
-        and all(0 <= stride < 1 << 40 for stride in result.strides_bytes)
-        and min(result.box) >= 1
-        and result.box[0] <= 256
-        and max(result.box) <= (1024 if window else 256)
-        and result.swizzle_bytes in (0, row_bytes)
-        and (not window or all(-corner <= x < corner for x in (*result.lower, *result.upper)))
-        and (not window or all(1 <= step <= 8 for step in result.steps))
-    ):
-        raise Failure(f"TMA cannot describe {result}")
-    return result
