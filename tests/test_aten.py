@@ -1,5 +1,7 @@
 """The table of ATen's operators, on PyTorch's own samples. Kernels are evaluated by the reference, not compiled."""
 
+import itertools
+import operator
 import random
 import warnings
 
@@ -15,6 +17,7 @@ pytest.importorskip("expecttest")
 
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp  # noqa: E402
 from torch.utils._pytree import tree_flatten, tree_unflatten  # noqa: E402
 
 from kgen.aten.cutting import steps_of  # noqa: E402
@@ -30,7 +33,7 @@ pad.constant pad.reflect cross_entropy nll_loss mse_loss glu normalize pixel_shu
 scaled_dot_product_attention adaptive_avg_pool2d"""
 OPERATORS = """abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid floor ceil trunc round fmax
 fmin mul maximum minimum clamp clamp_min clamp_max div.no_rounding_mode div.floor_rounding floor_divide remainder
-bitwise_and bitwise_or bitwise_not eq ne lt le gt ge isnan logical_and logical_or logical_not logical_xor add sub rsub
+fmod bitwise_and bitwise_or bitwise_not eq ne lt le gt ge isnan logical_and logical_or logical_not logical_xor add sub rsub
 reciprocal pow where masked_fill clone contiguous float long byte bool half full_like new_full fill view reshape squeeze
 unsqueeze permute transpose expand narrow select split split_with_sizes chunk unbind flip roll repeat slice_scatter
 select_scatter constant_pad_nd cat stack __getitem__ index_select gather index_put index_add scatter scatter_add tril
@@ -61,14 +64,15 @@ def evaluated(spec):
 
 
 def run(function, tensors, compiles=False):
-    """The function's results through the table, and how many kernels that took."""
+    """The function's results through the table, and whether kernels did all of the work."""
     functional = torch.func.functionalize(function)
     module = make_fx(functional, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
     steps = steps_of(module.graph)
     specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
     steps, kernels = built(steps, CPU, Options()) if compiles else (steps, {k: evaluated(x) for k, x in specs.items()})
+    is_whole = bool(steps) and all(isinstance(step, Stretch) for step in steps)
     with np.errstate(all="ignore"):
-        return assembled(module, steps, kernels, CPU)(list(tensors)), len(specs)
+        return assembled(module, steps, kernels, CPU)(list(tensors)), is_whole
 
 
 @pytest.fixture(scope="module")
@@ -94,16 +98,16 @@ def check(info, sample, compiles=False):
     computed = random.Random(str(sample.summary())).random() < 0.5
     whole = (lambda *tensors: function(*(x.clone() for x in tensors))) if computed else function
     try:
-        found, kernels = run(whole, [leaves[place] for place in places], compiles)
+        found, is_whole = run(whole, [leaves[place] for place in places], compiles)
     except (DataDependentOutputException, DynamicOutputShapeException):
-        return 0
+        return False
     for ours, theirs in zip(found, expected, strict=True):
         # PyTorch rounds the partial results of 16-bit sums, which the reference does not.
         tolerance = {2: 0.03, 4: 2e-5, 8: 1e-9}[theirs.itemsize] if theirs.is_floating_point() else 0
         scale = theirs.nan_to_num(0, 0, 0).abs().max().item() + 1 if tolerance and theirs.numel() else 0
         message = lambda text: f"{info.full_name}: {sample.summary()}\n{text}"  # noqa: E731
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True, msg=message)
-    return kernels
+    return is_whole
 
 
 def samples_of(info, dtype):
@@ -113,14 +117,14 @@ def samples_of(info, dtype):
 
 def check_drawn(info, count, compiles=False):
     draw = random.Random(f"{support.commit()} {info.full_name} {compiles}")
-    dtype = draw.choice([dtype for dtype in TYPES if dtype in info.supported_dtypes("cpu")])
-    samples, kernels = samples_of(info, dtype), []
+    dtypes = [dtype for dtype in TYPES if dtype in info.supported_dtypes("cpu")]
+    samples = (x for dtype in shuffled(draw, dtypes) for x in shuffled(draw, samples_of(info, dtype)))
     with warnings.catch_warnings(action="ignore"):
-        for sample in draw.sample(samples, len(samples)):
-            kernels += filter(None, [check(info, sample, compiles)])
-            if len(kernels) == count:
-                break
-    assert kernels
+        assert list(itertools.islice((x for x in samples if check(info, x, compiles)), count))
+
+
+def shuffled(draw, items):
+    return draw.sample(items, len(items))
 
 
 def test_every_name_is_pytorchs(infos):
@@ -135,6 +139,19 @@ def test_an_operator_means_what_it_does_in_pytorch(infos, name):
 @pytest.mark.parametrize("name", sorted(random.Random(support.commit()).sample(NAMES, 3)))
 def test_and_so_does_its_compiled_kernel(infos, name):
     check_drawn(infos[name], 1, compiles=True)
+
+
+@pytest.mark.parametrize("eps", [None, 0.5])
+def test_the_rms_norm_that_gpus_get(eps):
+    x, gain = torch.randn(3, 2, 4) * 1e-3, torch.randn(2, 4)
+    graph = torch.fx.Graph()
+    args = [graph.placeholder(name) for name in ("x", "gain")]
+    node = graph.call_function(torch.ops.aten._fused_rms_norm.default, (args[0], [2, 4], args[1], eps))
+    graph.output([graph.call_function(operator.getitem, (node, place)) for place in range(2)])
+    FakeTensorProp(module := torch.fx.GraphModule({}, graph)).propagate(x, gain)
+    (step,) = steps_of(graph)
+    found = assembled(module, [step], {step.kernel.name: evaluated(step.kernel)}, CPU)([x, gain])
+    torch.testing.assert_close(tuple(found), torch.ops.aten._fused_rms_norm(x, [2, 4], gain, eps))
 
 
 def random_view(draw, x):
@@ -164,5 +181,5 @@ def test_any_chain_of_views_keeps_its_elements(seed):
         return [x * 3]
 
     x = torch.arange(72).view(6, 12)
-    (found,), kernels = run(function, [x])
-    assert kernels and torch.equal(found, function(x)[0])
+    (found,), is_whole = run(function, [x])
+    assert is_whole and torch.equal(found, function(x)[0])

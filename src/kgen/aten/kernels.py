@@ -2,12 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.aten.lowering import FxNode, lowered, readers, results_of
-from kgen.aten.values import Axes, Names, memory_order
+from kgen.aten.merging import merged_names, renamed
+from kgen.aten.values import Axes, memory_order
 from kgen.lang.checker import IDLE, check_family
 from kgen.lang.dimensions import named_dims
 from kgen.lang.printer import print_kernels
@@ -44,34 +46,41 @@ def stretch_of(operators: Sequence[FxNode]) -> Stretch:
     lowering, inside = lowered(operators), set(operators)
     names = lowering.names
     kept = {x: lowering.value(x) for node in operators for x in results_of(node) if not inside >= set(readers(x))}
-    results = tuple(value.node for value in kept.values())
-    nodes = walk(results)
-    loads = {node.tensor: node for node in reversed(nodes) if isinstance(node, Load)}
-    reads = {read.load.tensor: read for read in names.reads.values()}
+    roots = [value.node for value in kept.values()]
+    new = merged_names(roots, (value.dims for value in kept.values()), names.ties)
+    sizes = {new[dim]: names.sizes[dim] for dim in new}
+    results = renamed(roots, new)
+    loads: dict[str, Load] = {}
+    for node in walk(results):
+        if isinstance(node, Load):
+            loads.setdefault(node.tensor, node)
     tensors, inputs, outputs = [], [], []
-    for name in reversed(loads):
-        read = reads[name]
-        renamed = dict(zip(read.load.dims, loads[name].dims, strict=True))
-        axes = tuple(tuple(renamed[dim] for dim in axis) for axis in read.axes)
-        declared, operand = _laid_out(names, name, read.source.meta["val"], axes)
-        tensors.append(Tensor(name, read.load.dtype, declared))
+    for read in (read for read in names.reads.values() if read.load.tensor in loads):
+        first = dict(zip(read.load.dims, loads[read.load.tensor].dims, strict=True))
+        declared, operand = _laid_out(sizes, read.load.tensor, read.source.meta["val"], _under(read.axes, first))
+        tensors.append(Tensor(operand.name, read.load.dtype, declared))
         inputs.append((read.source, operand))
     for number, (result, value) in enumerate(kept.items()):
-        declared, operand = _laid_out(names, f"y{number}", result.meta["val"], value.axes)
+        declared, operand = _laid_out(sizes, f"y{number}", result.meta["val"], _under(value.axes, new))
         tensors.append(Tensor(operand.name, value.node.dtype, declared))
         outputs.append((result, operand))
-    relations = Relations(tuple(names.sizes), (), tuple(names.definitions), tuple(names.ties))
-    kernel = _written(tuple(tensors), results, relations, tuple(names.sizes.items()))
+    ties = tuple((new[one], new[other]) for one, other in names.ties if one in new and other in new)
+    relations = Relations(tuple(sizes), (), tuple(names.geometry.items()), ties)
+    kernel = _written(tuple(tensors), results, relations, tuple(sizes.items()))
     return Stretch(tuple(operators), kernel, tuple(inputs), tuple(outputs))
 
 
-def _laid_out(names: Names, name: str, tensor: Any, axes: Axes) -> tuple[tuple[syntax.Axis, ...], Operand]:
+def _under(axes: Axes, names: Mapping[str, str]) -> Axes:
+    return tuple(tuple(names[dim] for dim in axis) for axis in axes)
+
+
+def _laid_out(sizes: Mapping[str, int], name: str, tensor: Any, axes: Axes) -> tuple[tuple[syntax.Axis, ...], Operand]:
     places = tuple(place for place in memory_order(tensor) if axes[place])
     declared: list[syntax.Axis] = []
     strides: list[int] = []
     dense, overlaps = 1, False
     for place in reversed(places):
-        size = names.size(axes[place])
+        size = math.prod(sizes[dim] for dim in axes[place])
         overlaps |= size > 1 and tensor.stride(place) < dense
         stride = max(dense, tensor.stride(place)) if size > 1 else dense
         declared.insert(0, syntax.Axis(axes[place], None if stride == dense else stride))

@@ -87,7 +87,7 @@ class Names:
         self.cuts = cuts
         self.sizes: dict[str, int] = {}
         self.ties: list[tuple[str, str]] = []
-        self.definitions: list[tuple[str, Int]] = []
+        self.geometry: dict[str, Int] = {}  # the variables of windows
         self.reads: dict[tuple[Any, ...], Read] = {}
         self.result: Any = None  # what PyTorch says of the current operator's result
         self._origins: dict[str, tuple[Origin, int]] = {}

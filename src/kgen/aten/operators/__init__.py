@@ -12,8 +12,8 @@ from kgen.aten.operators.rows import Row
 ROWS = elementwise.ROWS | layouts.ROWS | products.ROWS | reductions.ROWS
 _ALSO_DECOMPOSED = """native_layer_norm native_group_norm native_batch_norm native_batch_norm_backward
 _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-_batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward _fused_rms_norm _fused_rms_norm_backward
-_adaptive_avg_pool2d hardtanh elu linalg_vector_norm repeat"""
+_batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward _fused_rms_norm_backward
+cudnn_batch_norm cudnn_batch_norm_backward _adaptive_avg_pool2d hardtanh elu linalg_vector_norm repeat"""
 
 
 def row_of(operator: Any) -> Row | None:

@@ -10,14 +10,14 @@ from kgen.aten.operators.rows import Rows
 from kgen.aten.values import TYPES, Names, Value, converted, number, require
 from kgen.model import build
 from kgen.model.build import apply
-from kgen.model.graph import Node
+from kgen.model.graph import Apply, Node
 from kgen.tables.dtypes import BOOL, F64, S64, DType
 from kgen.tables.functions import FUNCTIONS
 
 ROWS = Rows()
 _SAME = "abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid silu mish relu floor ceil trunc"
 _FUNCTIONS = {name: name for name in f"{_SAME} fmax fmin hardswish hardsigmoid".split()}
-_FUNCTIONS |= {"mul": "*", "maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
+_FUNCTIONS |= {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
 _FUNCTIONS |= {"round.default": "round", "div.Tensor": "/", "div.Scalar": "/", "bitwise_and": "bit_and"}
 _FUNCTIONS |= {"bitwise_or": "bit_or"}
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "isnan": "isnan"}
@@ -74,9 +74,29 @@ def _remainder(names: Names, x: Any, other: Any) -> Value:
     return _function("%", names, x, other)
 
 
+@ROWS.of("fmod")
+def _fmod(names: Names, x: Value, other: Any) -> Value:
+    """It has the sign of `x`, where `%` has that of `other`."""
+
+    def formula(x: Node, y: Node) -> Node:
+        rest, zero = apply("%", x, y), build.literal(0)
+        differ = apply("!=", apply("<", x, zero), apply("<", y, zero))
+        return apply("where", apply("and", rest, differ), apply("-", rest, y), rest)
+
+    require(not names.dtype.is_float, "floats")
+    return mapped(names, formula, x, other)
+
+
 @ROWS.of("reciprocal")
 def _reciprocal(names: Names, x: Value) -> Value:
+    if isinstance(x.node, Apply) and x.node.function.name == "sqrt":  # as BatchNorm is decomposed
+        return Value(apply("rsqrt", *x.node.args), x.axes)
     return _function("/", names, 1, x)
+
+
+@ROWS.of("mul")
+def _multiply(names: Names, x: Any, other: Any) -> Value:
+    return mapped(names, lambda x: x, x) if other == 1 else _function("*", names, x, other)
 
 
 @ROWS.of("bitwise_not")

@@ -9,7 +9,6 @@ from kgen.aten.values import Axes, Names, Value, converted, joined, number, requ
 from kgen.model import build
 from kgen.model.build import apply
 from kgen.model.graph import Dims, Node
-from kgen.symbolic import total, var
 from kgen.tables.dtypes import S32, S64
 
 ROWS = Rows()
@@ -119,7 +118,7 @@ def _concatenate(names: Names, tensors: Sequence[Value], dim: int = 0) -> Value:
         spread(converted(names.under(x, with_axis(axes, place, (part,))), names.dtype), (part,))
         for x, part in zip(tensors, parts, strict=True)
     ]
-    names.definitions.append((to := names.dim(names.result.shape[place]), total(map(var, parts))))
+    to = names.dim(names.result.shape[place])
     return Value(build.concat(nodes, parts, to), with_axis(axes, place, (to,)))
 
 

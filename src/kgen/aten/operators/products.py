@@ -10,7 +10,7 @@ from kgen.aten.operators.rows import Rows
 from kgen.aten.values import Axes, Names, Value, joined, number, require, spread
 from kgen.model import build
 from kgen.model.build import apply
-from kgen.model.graph import Dims, Geometry, Node, Window, shared_geometry
+from kgen.model.graph import Apply, Cast, Const, Dims, Geometry, Node, Window, shared_geometry
 from kgen.symbolic import lift, var
 
 ROWS = Rows()
@@ -38,6 +38,21 @@ def _linear(names: Names, bias: Value, a: Value, b: Value, beta: Any = 1, alpha:
     return Value(apply("+", node, scaled(names.under(bias, product.axes), beta)) if beta else node, product.axes)
 
 
+def _test_of(bias: Node) -> Node | None:
+    """PyTorch turns a mask of bools into 0 and -inf. Only as a test does it let tiles be skipped."""
+    bias = _beneath_float_casts(bias)
+    if not isinstance(bias, Apply) or bias.function.name != "where":
+        return None
+    options = [x.value for x in map(_beneath_float_casts, bias.args[1:]) if isinstance(x, Const)]
+    return bias.args[0].args[0] if options == [0, -math.inf] else None
+
+
+def _beneath_float_casts(node: Node) -> Node:
+    while isinstance(node, Cast) and node.dtype.is_float:
+        node = node.args[0]
+    return node
+
+
 def _attention(
     names: Names, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, scale: float | None
 ) -> list[Value]:
@@ -52,7 +67,9 @@ def _attention(
     logit = _contracted(q.node, names.under(k, (b, g, j, d)), d)
     logit = apply("*", logit, number(width**-0.5 if scale is None else scale, names.dtype))
     tests = [apply("<=", names.index(j), names.index(i))] if causal else []
-    if mask:
+    if mask and (test := _test_of(mask.node)):
+        tests.append(names.under(Value(test, mask.axes), (b, g + u, i, j)))
+    elif mask:
         logit = apply("+", logit, bias := names.under(mask, (b, g + u, i, j)))
         tests.append(is_kept(bias))
     keep = functools.reduce(functools.partial(apply, "and"), tests) if tests else None
@@ -96,7 +113,7 @@ def _windows(names: Names, roles: Sequence[Dims], stride: Ints, pad: Ints, dilat
         parts = zip(vars(shared_geometry(axis)).values(), settings, strict=True)
         fixed = {f"{shared.name}={setting[axis]}": lift(setting[axis]) for shared, setting in parts}
         windows.append(window := Window(image, tap, convolved, Geometry(*map(var, fixed))))
-        names.definitions += fixed.items()
+        names.geometry |= fixed
         extent = window.convolved_extent(names.sizes | {name: value.value for name, value in fixed.items()})
         require(extent == names.sizes[convolved], "a last window that is cut short")
     return tuple(windows)

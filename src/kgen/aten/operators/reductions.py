@@ -71,6 +71,15 @@ def _moments(names: Names, x: Value, dim: Places = None, correction: Any = None,
     return [_variance(names, x, dim, correction, keepdim), _folded("mean", names, x, dim, keepdim)]
 
 
+@ROWS.of("_fused_rms_norm")
+def _rms_norm(names: Names, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> list[Value]:
+    """PyTorch's decomposition of it works in place."""
+    square = _folded("mean", names, Value(apply("square", x.node), x.axes), range(-len(shape), 0), keepdim=True)
+    floor = number(2 * names.dtype.work.roundoff if eps is None else eps, names.dtype)
+    node = apply("*", x.node, scale := apply("rsqrt", apply("+", square.node, floor)))
+    return [Value(apply("*", node, names.under(weight, x.axes)) if weight else node, x.axes), Value(scale, square.axes)]
+
+
 def is_kept(logit: Node) -> Node:
     """As a softmax's `where`, it makes a row of -inf give zeros."""
     return apply("!=", logit, build.literal(-math.inf))
