@@ -216,6 +216,16 @@ def test_more_products_around_it(device, more):
     assert engines(check(device, text, edges=False)[0])[-1].startswith("flash")
 
 
+def test_a_mask_of_the_scores_themselves(device):
+    text = """kernel k {
+      q: f32[i, d]; k: f32[j, d]; v: f32[j, e]; bias: f32[j]
+      let s = matmul(q, k over d) + bias
+      out o: f32[i, e] = matmul(softmax(s over j where s != -inf), v over j)
+      size i=6, j=6, d=8, e=8
+    }"""
+    check(device, text, edges=False)
+
+
 def test_weights_that_are_needed_elsewhere_are_not_fused():
     more = "out p: f32[b, i, (g, u), j] = softmax(s over j)"
     ((_, choice),) = choices(attention("b=1, i=512, j=512, g=4, u=1, d=64, e=64", more=more))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kgen.model import build
-from kgen.model.graph import Cast, Node, Product, Reduce
+from kgen.model.graph import Cast, Node, Product, Reduce, walk
 from kgen.tables.dtypes import S32
 
 
@@ -18,6 +18,9 @@ def without_left_out(node: Node, owned: Collection[Node]) -> Node:
         is_masked = isinstance(weights, Reduce) and weights.reduction.name == "softmax" and weights.args[1:]
         if is_masked and weights not in owned and values.dtype.is_float and set(weights.args[1].dims) & set(node.over):
             used = weights.args[1]
+            if any(isinstance(part, Product) for part in walk([used])):
+                # That product may never have been stored, and the weights have.
+                used = build.apply("!=", node.args[side], build.literal(0))
             if rows := tuple(dim for dim in used.dims if dim not in values.dims):
                 used = build.reduce("max", build.cast(used, S32), rows)
             zero = build.literal(0)
