@@ -1,5 +1,6 @@
 """The table of ATen's operators, on PyTorch's own samples. Kernels are evaluated by the reference, not compiled."""
 
+import functools
 import itertools
 import operator
 import random
@@ -65,12 +66,13 @@ def evaluated(spec):
 
 def run(function, tensors, compiles=False):
     """The function's results through the table, and whether kernels did all of the work."""
-    functional = torch.func.functionalize(function)
-    module = make_fx(functional, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+    trace = functools.partial(make_fx, tracing_mode="fake", _allow_non_fake_inputs=True)
+    module = trace(torch.func.functionalize(trace(function)(*tensors)), decompositions())(*tensors)
     steps = steps_of(module.graph)
     specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
     steps, kernels = built(steps, CPU, Options()) if compiles else (steps, {k: evaluated(x) for k, x in specs.items()})
-    is_whole = bool(steps) and all(isinstance(step, Stretch) for step in steps)
+    left = {step.name for step in steps if not isinstance(step, Stretch)}
+    is_whole = bool(kernels) and left <= {"aten.empty", "aten.copy_"}  # BatchNorm's, for its statistics
     with np.errstate(all="ignore"):
         return assembled(module, steps, kernels, CPU)(list(tensors)), is_whole
 

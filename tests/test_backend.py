@@ -5,6 +5,7 @@ import logging
 import pkgutil
 import tomllib
 
+import commands
 import pytest
 from support import ROOT
 
@@ -123,6 +124,15 @@ def test_dynamic_shapes_forwards_and_backwards(place):
         assert_near(*(torch.autograd.grad(a.square().sum(), b)[0] for a, b in ((found, y), (expected, x))))
 
 
+def test_slices_of_one_shape_share_a_plan(monkeypatch):
+    plans = []
+    monkeypatch.setattr("kgen.backend.entry.built", lambda *args: plans.append(args) or building.built(*args))
+    ours, data = compiled(softmax_of_double, dynamic=True), torch.randn(20, 5)
+    for start in (4, 8, 12):
+        assert_near(ours(data[start : start + 3]), softmax_of_double(data[start : start + 3]))
+    assert len(plans) == 1
+
+
 @torch.no_grad()
 def test_a_weight_is_never_stale(place):
     model, x = torch.nn.Linear(8, 4).to(place), torch.randn(3, 8, device=place)
@@ -213,6 +223,14 @@ def test_an_exported_model_is_read_as_specs(tmp_path, shapes):
     with pytest.warns(UserWarning, match="aten.cumprod is unsupported"):
         (kernel,) = kgen.load(tmp_path / "odd.pt2").values()
     assert_near(kernel(x, model.weight), (x @ model.weight.T).relu())
+
+
+def test_the_command_writes_a_models_specs(tmp_path):
+    torch.export.save(torch.export.export(Encoder(), (torch.randn(2, 6, 16),)), tmp_path / "layer.pt2")
+    outcome = commands.kgen("import", str(tmp_path / "layer.pt2"), "--out", str(tmp_path / "specs"))
+    assert outcome.status == 0, outcome.output
+    assert len(kgen.load(tmp_path / "specs")) == 1
+    assert "softmax(matmul(" in (tmp_path / "specs/layer.kgen").read_text()
 
 
 @pytest.mark.parametrize("content", [b"", b"text", b"PK\x03\x04" + bytes(60), b"PK\x05\x06" + bytes(18)])

@@ -34,8 +34,8 @@ class Fallback:
 
     @property
     def is_work(self) -> bool:
-        """Unlike an assertion about shapes."""
-        return self.node.meta.get("val") is not None
+        """Unlike an assertion, or arithmetic on sizes."""
+        return any(isinstance(x, torch.Tensor) for x in tree_leaves(self.node.meta.get("val")))
 
 
 Step = Stretch | Fallback

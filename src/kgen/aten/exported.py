@@ -18,7 +18,6 @@ from kgen.importers.importer import Imported, Skipped
 
 
 def read_exported(path: Path) -> Imported:
-    """The kernels are those that the back end makes of the same graph, so one tuning table serves both."""
     at = Location(str(path))
     with warnings.catch_warnings(action="ignore"):  # PyTorch's, of its own use of what it has deprecated
         program = _loaded(path).run_decompositions(decompositions())
@@ -48,7 +47,8 @@ def _loaded(path: Path) -> Any:
                 return torch.export.load(file)
             except Exception:  # a damaged archive fails in any of its readers, each in its own way
                 cause = f"PyTorch {torch.__version__} cannot load this file: it is damaged, or not an exported model"
-                raise Error(cause, Location(str(path)), "save it again with torch.export.save") from None
+                hint = "save it again with this PyTorch's torch.export.save, from a device that is here"
+                raise Error(cause, Location(str(path)), hint) from None
     except OSError as error:
         raise cannot(f"read {path}", error) from None
     finally:

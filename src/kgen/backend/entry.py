@@ -55,7 +55,7 @@ def _options(given: Mapping[str, Any]) -> Options:
 def _compiled(module: Any, options: Options) -> Callable[[list[Any]], Any]:
     """Kernels are made at the first call with each set of shapes. Weights are arguments, and none is kept."""
     inputs = module.graph.find_nodes(op="placeholder")
-    dynamic = [place for place, node in enumerate(inputs) if is_symbolic(node.meta.get("val"))]
+    dynamic = [place for place, node in enumerate(inputs) if node.users and is_symbolic(node.meta.get("val"))]
     plans: dict[Hashable, Callable[[list[Any]], Any]] = {}
     lock, said = threading.Lock(), set()
 

@@ -33,7 +33,7 @@ def mapped(names: Names, formula: Callable[..., Node], *args: Any, dtype: DType 
 
 def _function(function: str, names: Names, *args: Any) -> Value:
     row = FUNCTIONS[function]
-    return mapped(names, functools.partial(apply, row), *args, *row.defaults)
+    return mapped(names, functools.partial(apply, row), *args, *row.defaults[: row.arity - len(args)])
 
 
 def _test(function: str, names: Names, *args: Any) -> Value:
