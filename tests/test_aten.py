@@ -34,12 +34,12 @@ pad.constant pad.reflect cross_entropy nll_loss mse_loss glu normalize pixel_shu
 scaled_dot_product_attention adaptive_avg_pool2d"""
 OPERATORS = """abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid floor ceil trunc round fmax
 fmin mul maximum minimum clamp clamp_min clamp_max div.no_rounding_mode div.floor_rounding floor_divide remainder
-fmod bitwise_and bitwise_or bitwise_not eq ne lt le gt ge isnan logical_and logical_or logical_not logical_xor add sub rsub
+fmod bitwise_and bitwise_or bitwise_not eq ne lt le gt ge isnan logical_and logical_or logical_not logical_xor add sub
 reciprocal pow where masked_fill clone contiguous float long byte bool half full_like new_full fill view reshape squeeze
 unsqueeze permute transpose expand narrow select split split_with_sizes chunk unbind flip roll repeat slice_scatter
 select_scatter constant_pad_nd cat stack __getitem__ index_select gather index_put index_add scatter scatter_add tril
 sum mean amax amin argmax argmin max.reduction_with_dim min.reduction_with_dim max.reduction_no_dim any all var var_mean
-std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange full unfold diagonal"""
+std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange full unfold diagonal rsub"""
 NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 OPERATORS_DRAWN, SAMPLES_DRAWN = 60, 3  # of each commit

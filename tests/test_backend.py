@@ -128,7 +128,7 @@ def test_slices_of_one_shape_share_a_plan(monkeypatch):
     plans = []
     monkeypatch.setattr("kgen.backend.entry.built", lambda *args: plans.append(args) or building.built(*args))
     ours, data = compiled(softmax_of_double, dynamic=True), torch.randn(20, 5)
-    for start in (4, 8, 12):
+    for start in (8, 12, 16):
         assert_near(ours(data[start : start + 3]), softmax_of_double(data[start : start + 3]))
     assert len(plans) == 1
 
