@@ -46,6 +46,13 @@ def test_weights_are_widened_in_the_loop(device, half, tensors, weights, tile):
     assert launches(choice) == ["wgmma"]
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_few_rows_take_the_narrowest_instruction(device, rows):
+    value, size = "matmul(x, T((w - zero) * scale))", f"m={rows}, n=96, kg=4, ki=64"
+    (choice,) = check(device, linear("f16", f"w: u4[n, (kg, ki)]; {GROUPED}", value, "loader=widen", size), edges=False)
+    assert choice.instance.instructions[0][1].n == 8
+
+
 def test_a_split_with_an_epilogue_at_its_edges(device):
     value, size = "relu(matmul(T((w - zero) * scale), x) + bias)", "m=20, n=72, kg=20, ki=16"
     schedule = "loader=widen, tile=64x32x64, stages=2, split=2"

@@ -137,7 +137,11 @@ class Blocking:
             return "it has 1 or 2 consumers, 2 for pingpong, and clusters of 1, 2 or 4"
         if self.abreast and (self.roles.sharing != 2 or self.tile[1] % 32 or block_n > LONGEST_SIDE):
             return f"a row of over {LONGEST_SIDE} is a multiple of 32 up to twice that, on 2 consumers with no pingpong"
-        if block_m % rows or block_n % 16 or max(block_m, block_n) > LONGEST_SIDE:
+        if (
+            block_m % rows
+            or (block_n % 16 and block_n != self.way.least_columns)
+            or max(block_m, block_n) > LONGEST_SIDE
+        ):
             return f"a tile is a multiple of {rows} by a multiple of 16, and at most {LONGEST_SIDE} each way"
         if self.abreast and self.arithmetic.transform.in_registers:
             return f"with an operand in registers, it has tiles of up to {LONGEST_SIDE} columns"

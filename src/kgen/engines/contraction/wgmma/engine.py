@@ -36,7 +36,7 @@ def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     if (folds := wiring.form.epilogue.row_folds) and not folds.by_tile:
         return _tiles_of_whole_rows(facts.n, heights, depths[-1], way.arithmetic)
     # Of the widths that need equally many tiles, only the narrowest is of use.
-    sides = reversed(_PAIRED_WIDTHS if wiring.form.b.twin else _WIDTHS)
+    sides = [*reversed(_PAIRED_WIDTHS if wiring.form.b.twin else _WIDTHS), way.least_columns]
     widths = {ceil_div(facts.n, side): side for side in sides if side % wiring.box_rows.get("b", 1) == 0}.values()
     spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
     least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))

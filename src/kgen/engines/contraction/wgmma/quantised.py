@@ -26,6 +26,11 @@ class Way:
         """The steps in k that it can take, deepest first."""
         return tuple(depth for depth in self.arithmetic.depths if not self.scaling or depth <= self.scaling.run)
 
+    @property
+    def least_columns(self) -> int:
+        """wgmma can take 8, which spares TMA the zeros that it fills a tile with, slowly, beyond a few rows of x."""
+        return 8 if self.widening and self.wiring.b.k_major and not self.wiring.form.epilogue.row_folds else 16
+
 
 def quantised_ways(form: Contraction, request: Request) -> Iterator[Way]:
     """A schedule that gives a tile gets one of these only by naming its loader."""

@@ -63,6 +63,8 @@ def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, pa
         return Store("direct", math.gcd(block_n, 32), width=1)
     first, *others = form.epilogue.stores
     columns, width, size = math.gcd(block_n, 64), store_width(form, facts, parts), first.dtype.bytes
+    if block_n % 16:
+        return Store("direct", columns, min(width, 2))
     if parts == 1 and not others:
         if request.holds(_output(form).conditions(turned=True)):
             return Store("tma", columns, width=1, turned=True)
