@@ -70,7 +70,7 @@ def test_a_gated_product_of_a_turned_x(device):
 
 
 def test_weights_with_no_cast_are_scaled_after_each_group(device):
-    text = linear("bf16", f"w: u4[n, (kg, ki)]; {GROUPED}", "matmul(x, (w - zero) * scale)", "loader=widen, split=1")
+    text = linear("bf16", f"w: u4[(kg, ki), n]; {GROUPED}", "matmul(x, (w - zero) * scale)", "loader=widen, split=1")
     (choice,) = check(device, text, edges=False)
     assert launches(choice) == ["wgmma"]
 

@@ -33,6 +33,11 @@ class RawFeed:
         return self.along == "k"
 
     @property
+    def rows_in_memory(self) -> list[int]:
+        """The inverse of the shuffle."""
+        return sorted(range(len(self.shuffle)), key=self.shuffle.__getitem__)
+
+    @property
     def bits(self) -> int:
         return self.access.dtype.bits
 
