@@ -13,9 +13,7 @@ import kgen
 from kgen.api import arrays
 from kgen.dispatch.choosing import Chooser
 from kgen.dispatch.dispatcher import Dispatcher
-from kgen.dispatch.library import variants_of
 from kgen.dispatch.pool import REMEMBERED
-from kgen.dispatch.variants import ranked
 from kgen.engines.select import signature
 from kgen.engines.tuning import Entry, format_table, table_path
 from kgen.errors import NOWHERE
@@ -73,17 +71,6 @@ def test_a_dozen_instances_serve_every_size_nearly_as_well(problem_of, body, fix
         for x in range(5, last, last // 9)
     ]
     assert statistics.geometric_mean(ratios) <= 1.1
-
-
-def test_c_and_python_give_a_range_the_same_instances(problem_of):
-    problem = problem_of(LINEAR, "m=1 to 40, n=64, k=24 to 25")
-    chooser, program = chooser_of(problem), problem.program
-    dispatcher = Dispatcher(chooser, [(problem.sizes, problem.ranges)])
-    variants = variants_of(program, [problem.sizes], TARGET, True, [problem.ranges])
-    for m, k in ((m, k) for m in range(1, 41) for k in (24, 25)):
-        values = chooser.values({"m": m, "n": 64, "k": k})
-        in_c = next(x for x in ranked(variants, values, program.free) if x.choice.plan.accepts(values))
-        assert dispatcher.option(values).choice.instances == in_c.choice.instances, (m, k)
 
 
 def test_a_listed_size_gets_what_build_gives_it_whatever_came_before(problem_of):
@@ -147,6 +134,21 @@ def test_no_call_needs_an_instance_that_prepare_did_not_load(monkeypatch, device
     for m in range(1, last + 1):
         assert linear(x[:m], w).tolist() == wanted[:m].tolist()
     assert used
+    assert used <= loaded
+
+
+def test_prepare_serves_the_slices_of_a_cache(monkeypatch):
+    monkeypatch.setattr(arrays, "is_present", lambda: False)
+    total = kgen.loads("kernel k { x: f32[b, j, d]; out y: f32[b, d] = sum(x over j) }")["k"]
+    loaded, cache = set(), np.arange(2 * 9 * 4, dtype=np.float32).reshape(2, 9, 4)
+    monkeypatch.setattr(arrays._EmulatorRunner, "load", lambda _, choice: loaded.update(choice.instances))
+    total.prepare(b=2, j=range(1, 10), d=4)
+    used, binder = set(), arrays._EMULATOR.binder
+    monkeypatch.setattr(
+        arrays._EmulatorRunner, "binder", lambda _, x, rest: used.update(x.instances) or binder(x, rest)
+    )
+    for length in range(1, 10):
+        np.testing.assert_array_equal(total(cache[:, :length]), cache[:, :length].sum(1))
     assert used <= loaded
 
 

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+from kgen.dispatch.choosing import Chooser
+from kgen.dispatch.dispatcher import Dispatcher
 from kgen.dispatch.library import variants_of
 from kgen.errors import Error
 from kgen.export.library import Export, Part, export, files_of
@@ -66,8 +68,10 @@ class Exported:
         self.signatures = {name: signature_of(program, "lib") for name, program in programs.items()}
         self.variants, parts, self.launches = {}, [], []
         for name, program in programs.items():
-            listed = [problem.sizes for problem in library.problems if problem.program is program]
-            variants = self.variants[name] = [x for t in targets for x in variants_of(program, listed, t, tuned=False)]
+            listed, ranges = zip(*((x.sizes, x.ranges) for x in library.problems if x.program is program), strict=True)
+            variants = self.variants[name] = [
+                x for t in targets for x in variants_of(program, listed, t, False, ranges)
+            ]
             names = (instance.name for variant in variants for instance in variant.choice.instances)
             source = kernel_source("lib", program, self.signatures[name], variants)
             parts.append(Part(source, {image_name(name): name.encode() + b"\0" for name in names}))
@@ -150,6 +154,17 @@ def test_a_listed_size_gets_the_instance_that_build_chooses(exported, problem):
     name, choice = problem.program.name, choose(problem.program, problem.sizes, DEFAULT_TARGET, {}, tuned=False)
     assert exported.call(name, problem.sizes, addresses_of(name)) == OK
     assert exported.launches == python_launches(choice, problem.sizes, addresses_of(name))
+
+
+def test_c_and_python_give_a_range_the_same_instances(tmp_path):
+    text = "kernel k { x: f16[m, k]; w: f16[n, k]; out y: f16[m, n] = matmul(x, w); size m=1 to 40, n=64, k=24 to 25 }"
+    (problem,) = (library := load_text(text)).problems
+    exported, addresses = Exported(tmp_path, library=library), addresses_in(problem.program)
+    chooser = Chooser(problem.program, DEFAULT_TARGET, dict.fromkeys("xwy", 0), tuned=False)
+    dispatcher = Dispatcher(chooser, [(problem.sizes, problem.ranges)])
+    for sizes in ({"m": m, "n": 64, "k": k} for m in range(1, 41) for k in (24, 25)):
+        assert exported.call("k", sizes, addresses) == OK
+        assert exported.launches == python_launches(dispatcher.option(chooser.values(sizes)).choice, sizes, addresses)
 
 
 def random_calls(exported, program, count, adjust):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kgen.api.arrays import Kind, Layout, Run, View, current_runner
 from kgen.api.binding import UNALLOCATED, Binding, Prepared
-from kgen.api.relayout import Strides, copier, in_place, in_place_error, strides_for, with_strides
+from kgen.api.relayout import Strides, cache_slices, copier, in_place, in_place_error, strides_for, with_strides
 from kgen.api.size_reader import SizeReader
 from kgen.api.sizes import astray_axes, in_elements, plain, sizes_of
 from kgen.dispatch.choosing import Chooser
@@ -104,9 +104,11 @@ class Caller:
             raise Error(f"prepare takes only sizes, and {name} is an operand", hint=f"leave {name} out")
         ranges = {name: _rising(program, name, x) for name, x in given.items() if isinstance(x, range)}
         keywords = {name: ranges[name][-1] if name in ranges else plain(x) for name, x in given.items()}
-        dispatcher = self._dispatcher(runner.target, {})
-        for option in dispatcher.prepare(sizes_of(program, {}, keywords), ranges):
-            runner.load(option.choice)
+        top = sizes_of(program, {}, keywords)
+        strides, values = cache_slices(program, top, ranges)
+        for caller, sizes in {self._with(strides): {**top, **values}, self: top}.items():
+            for option in caller._dispatcher(runner.target, {}).prepare(sizes, ranges):
+                runner.load(option.choice)
 
     def in_place(self, output: str, source: str) -> Caller:
         """For a call in which the two are one array. It does not take the input."""

@@ -1,9 +1,10 @@
 """Kernels that are made from a caller's, to suit the arrays that it is given."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from kgen.api.sizes import astray_axes
 from kgen.errors import NOWHERE, Error
 from kgen.lang.checker import check_family
 from kgen.lang.parser import parse_part
@@ -34,6 +35,22 @@ def strides_for(program: Program, name: str, shape: Sequence[int], strides: Sequ
             found.append(next(spelling for spelling in spellings if spelling not in taken))
         dense = stride * shape[at]
     return tuple(reversed(found))
+
+
+def cache_slices(program: Program, sizes: Values, changing: Collection[str]) -> tuple[dict[str, Strides], Values]:
+    """A dimension that changes and that no output has is mostly a cache's length, and its inputs slices of that cache.
+
+    These are the declarations that such slices fit, and values for the strides that they name.
+    """
+    lengths = set(changing).difference(*(tensor.dims for tensor in program.outputs))
+    longer = {**sizes, **{dim: 2 * sizes[dim] for dim in lengths}}
+    declarations, values = {}, dict[str, int]()
+    for tensor in (tensor for tensor in program.inputs if tensor.is_dense):
+        shape, strides = [x(sizes) for x in tensor.shape], [x(longer) for x in tensor.axis_strides]
+        if astray_axes(tensor, shape, strides, sizes):
+            own = declarations[tensor.name] = strides_for(program, tensor.name, shape, strides, sizes)
+            values |= {name: stride for name, stride in zip(own, strides, strict=True) if isinstance(name, str)}
+    return declarations, values
 
 
 def with_strides(program: Program, strides: Mapping[str, Strides]) -> Program:

@@ -48,8 +48,9 @@ class SizeReader:
             checks += (found.equals(x.substitute(known)) for found, x in zip(shape, tensor.shape, strict=True))
             checks.append(_has_strides(tensor, shape, strides, known))
             # A named stride is not taken from an axis of one element.
-            named = (n for n, axis in zip(shape, plain.axes, strict=True) if axis.stride in declared.stride_names)
-            checks += (lift(2).at_most(n) for n in named)
+            for axis, extent, found in zip(tensor.axes, tensor.shape, shape, strict=True):
+                if axis.stride in program.stride_names:
+                    checks.append(found.at_most(1).equals(int(extent(sizes) <= 1)))
             if tensor != plain and plain.is_dense:
                 checks.append(_has_strides(plain, shape, strides, known).equals(0))
         self._evaluate = evaluator([product(checks), *(known[name] for name in self._sizes)])
@@ -95,11 +96,13 @@ def _definitions(
         for axis, extent, stride in zip(program.tensors[name].axes, *layout, strict=True)
     ]
     known = {name: lift(value) for name, value in sizes.items()}
+    settled = {*given, *defaults}
     for _, axis, extent, stride in reversed(axes):
         if len(axis.dims) == 1 and (dim := ties.get(axis.dims[0], axis.dims[0])) in program.free:
             known[dim] = extent
-        if axis.stride in program.stride_names:
+        if axis.stride in program.stride_names and any(sizes[dim] > 1 for dim in axis.dims):
             known[str(axis.stride)] = stride
+            settled.add(str(axis.stride))
     known |= {name: fact for name, fact in given.items() if name in known}
     shapes = {name: declared_shape(program.tensors[name], view.shape) for name, view in views.items()}
     for division in dimensions(program, shapes, keywords)[1]:
@@ -108,10 +111,10 @@ def _definitions(
             continue
         own = (x for name, axis, x, _ in axes if name == division.tensor and _tied(axis.dims, ties) == division.dims)
         known[division.dim] = next(own) // product(known[dim] for dim in division.dims if dim != division.dim)
-    for tensor in (tensor for tensor in program.outputs if tensor.name not in views):
+    for tensor in program.tensors.values():
         for index, axis in reversed(list(enumerate(tensor.axes))):
-            is_settled = axis.stride in {*given, *defaults, *(other.stride for _, other, _, _ in axes)}
-            if axis.stride in program.stride_names and not is_settled:
+            if axis.stride in program.stride_names and axis.stride not in settled:
+                settled.add(str(axis.stride))
                 inner = product([*tensor.shape[index + 1 : index + 2], *tensor.axis_strides[index + 1 : index + 2]])
                 known[str(axis.stride)] = inner.substitute(_with_derived(program, known))
     return _with_derived(program, known)
