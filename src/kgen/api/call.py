@@ -68,6 +68,7 @@ class Caller:
         scalars: Scalars,
     ) -> Prepared:
         """`layouts` and `addresses` are those of the arrays among `given`."""
+        kind.runner()  # it gives a thread that is new to the GPU its context
         program, facts = self.program, list[int]()
         style: list[Any] = [kind, kind.device(), *given]
         for layout, address in zip(layouts, addresses, strict=True):
