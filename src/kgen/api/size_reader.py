@@ -3,7 +3,6 @@
 It only ever confirms. Whatever it cannot is left to `sizes_of`, which also says what is wrong.
 """
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,15 +52,17 @@ class SizeReader:
                     checks.append(found.at_most(1).equals(int(extent(sizes) <= 1)))
             if tensor != plain and plain.is_dense:
                 checks.append(_has_strides(plain, shape, strides, known).equals(0))
-        self._evaluate = evaluator([product(checks), *(known[name] for name in self._sizes)])
+        self._evaluate = evaluator([product(checks), *(known[name] for name in self._sizes)], self._facts)
 
     def __call__(self, facts: Sequence[int]) -> dict[str, int] | None:
-        with contextlib.suppress(ZeroDivisionError, Error):
-            confirmed, *values = self._evaluate(dict(zip(self._facts, facts, strict=True)))
-            if confirmed:
-                sizes = dict(zip(self._sizes, values, strict=True))
-                return sizes if self._is_plain else complete(self._program, sizes)
-        return None
+        try:
+            confirmed, *values = self._evaluate(facts)
+            if not confirmed:
+                return None
+            sizes = dict(zip(self._sizes, values, strict=True))
+            return sizes if self._is_plain else complete(self._program, sizes)
+        except (ZeroDivisionError, Error):
+            return None
 
     def _fact(self) -> Int:
         self._facts.append(f"<fact {len(self._facts)}>")

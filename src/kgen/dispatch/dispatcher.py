@@ -64,7 +64,7 @@ class Dispatcher:
             if known := self._exact.get(key):
                 return known
             if key not in self._listed:
-                if planned := self._planned(values):
+                if planned := self._spans and self._planned(values):
                     return planned
                 self._notice(values)
                 if self._changing:

@@ -9,6 +9,7 @@ from cuda.bindings import driver
 
 from kgen.errors import Failure
 from kgen.plan import Launch
+from kgen.runtime.device import address_of
 from kgen.runtime.tensor_maps import MapValues
 from kgen.tables.dtypes import TF32
 from kgen.tables.functions import Array
@@ -22,7 +23,7 @@ _REMEDIES = {
 def starter(function: Any, launch: Launch, blocks: int, params: Array, target: Target) -> Callable[[int], None]:
     """A function that launches on a stream, with what `params` then holds."""
     config, handle = _config(launch, blocks, target), driver.CUfunction(function.kernel.ptr)
-    pointer = ctypes.c_void_p(params.ctypes.data)
+    pointer = ctypes.c_void_p(address_of(params))
     launch_kernel, last_stream = driver.cuLaunchKernelEx, 0
 
     def start(stream: int) -> None:
@@ -109,7 +110,8 @@ def encode_map(described: MapValues) -> bytes:
         opaque = _checked(driver.cuTensorMapEncodeIm2col(*head, *window, *tail))
     else:
         opaque = _checked(driver.cuTensorMapEncodeTiled(*head, _u32s(described.box), _u32s((1,) * rank), *tail))
-    content = bytearray(ctypes.string_at(opaque.getPtr(), 128))
-    if described.end - described.address < 128 << 10 and _needs_small_tensor_fix():
-        content[10] &= ~(1 << 5)  # bit 21 of the second word, which CUTLASS clears for these drivers too
-    return bytes(content)
+    content = ctypes.string_at(opaque.getPtr(), 128)
+    if _needs_small_tensor_fix() and described.end - described.address < 128 << 10:
+        # Bit 21 of the second word, which CUTLASS clears for these drivers too.
+        return b"%b%c%b" % (content[:10], content[10] & ~(1 << 5), content[11:])
+    return content

@@ -79,10 +79,15 @@ def pack_params(launch: Launch, arguments: Arguments, values: Values, encode: Ca
     return aligned_copy(np.frombuffer(b"".join(parts) + bytes(64), np.uint8))[0]
 
 
+def address_of(array: Array) -> int:
+    """Of a writable one, in a third of the time that `array.ctypes.data` takes."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+
+
 def aligned_copy(content: Array) -> tuple[Array, int]:
     """Of bytes, with its address, which is a multiple of 64."""
     padded = np.empty(content.size + 64, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(padded.data))
+    address = address_of(padded)
     start = -address % 64
     aligned = padded[start : start + content.size]
     aligned[:] = content

@@ -1,14 +1,17 @@
 """Evaluates a plan's expressions many times, for far less than walking their trees costs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from kgen.symbolic import Int, Values
 
-Evaluator = Callable[[Values], tuple[int, ...]]
+Evaluator = Callable[[Values | Sequence[int]], tuple[int, ...]]
 
 
-def evaluator(expressions: Iterable[Int]) -> Evaluator:
-    """A Python function with one statement for each distinct operation. A comparison gives a bool."""
+def evaluator(expressions: Iterable[Int], order: Sequence[str] = ()) -> Evaluator:
+    """A Python function with one statement for each distinct operation. A comparison gives a bool.
+
+    It takes the variables by name or, if they have an `order`, as a sequence.
+    """
     names: dict[Int, str] = {}
     lines = []
 
@@ -18,7 +21,7 @@ def evaluator(expressions: Iterable[Int]) -> Evaluator:
         if expression not in names:
             args, op = [name_of(arg) for arg in expression.args], expression.op
             if op == "var":
-                text = f"values[{expression.name!r}]"
+                text = f"values[{order.index(expression.name) if order else expression.name!r}]"
             else:
                 text = f"{op}({', '.join(args)})" if op.isalpha() else f" {op} ".join(args)
             names[expression] = f"x{len(names)}"
