@@ -302,7 +302,9 @@ def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: S
     params = draft.params([*form.accesses, *sums.accesses])
     grid = grid_of(params, form, block_m, block_n, split.parts)
     widths, copied = (blocking.a.width, blocking.b.width), (blocking.a.copied, blocking.b.copied)
-    a, b = readers(draft, params, form, (facts.a, facts.b), widths, copied, holds=True)
+    # Two operands of bytes, widened for want of an instruction, keep the loop that their costs were fitted on.
+    holds = any(operand.value.dtype.bits != 8 for operand in (form.a, form.b))
+    a, b = readers(draft, params, form, (facts.a, facts.b), widths, copied, holds)
     (rows, pitch), width = blocking.shared_sums, min(store_width(form, facts, split.parts), block_n & -block_n)
     code = _Code(
         grid=grid,
