@@ -22,6 +22,6 @@ def loaders(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iter
             yield from (replace(wiring, knobs=named) for wiring in wirings(form, arithmetic, request))
         elif loader == "gather":
             yield from gathered(form, arithmetic, request)
-        elif isinstance(form, Convolution):
+        elif isinstance(form, Convolution) and loader in REGROUPINGS:
             found = convolution_wirings(form, arithmetic, request, loader)
             yield from (replace(wiring, knobs=named) for wiring in found)
