@@ -126,6 +126,19 @@ def matmul(random, is_mixed=False):
     return _finish(spec, _product(spec, batch, rows, columns, summed), batch + rows + columns, random.random() < 0.3)
 
 
+def quantised_matmul(random):
+    """Narrow weights, with factors for groups along k."""
+    spec, half = Spec(random, ["m", "n", "g"], 1 << 12), random.choice(["f16", "bf16"])
+    spec.sizes |= {"g": min(spec.sizes["g"], 9), "i": random.choice([16, 32, 64, 128])}
+    x = spec.input(half, ["m", "g", "i"], shuffled=False)
+    dims = random.choice([["n", "g", "i"], ["g", "i", "n"]])
+    w = spec.input(random.choice(["u4", "s4", "u8", "s8", "f4e2m1", "f8e4m3"]), dims, shuffled=False)
+    if random.random() < 0.5:
+        w = f"({w} - {spec.input('u4', spec.some(['n', 'g'], 0.8))})"
+    scale = spec.input(random.choice([half, "f32", "f8e8m0"]), spec.some(["n", "g"], 0.8))
+    return _finish(spec, f"matmul({x}, {random.choice([half, ''])}({w} * {scale}) over g, i)", ["m", "n"], False)
+
+
 def plain_matmul(random):
     """Operands as they lie in memory, which the special loaders want."""
     spec, dtype = Spec(random, ["m", "n", "k"], 1 << 20), random.choice(["f32", "f16", "bf16"])
@@ -315,7 +328,7 @@ def top(random):
 # By the shape of region that they are likely to have.
 KINDS = {
     "attention": [attention],
-    "contraction": [matmul, plain_matmul, convolution],
+    "contraction": [matmul, plain_matmul, quantised_matmul, convolution],
     "gated": [gated_matmul],
     "spanning rows": [matmul_and_reduction],
     "whole rows": [matmul_and_norm],
