@@ -124,6 +124,11 @@ def test_dynamic_shapes_forwards_and_backwards(place):
         assert_near(*(torch.autograd.grad(a.square().sum(), b)[0] for a, b in ((found, y), (expected, x))))
 
 
+def test_a_tensor_may_start_at_any_byte():
+    x = torch.frombuffer(bytearray(61), dtype=torch.float32, offset=1).view(3, 5).copy_(torch.randn(3, 5))
+    assert_near(compiled(softmax_of_double)(x), softmax_of_double(x))
+
+
 def test_slices_of_one_shape_share_a_plan(monkeypatch):
     plans = []
     monkeypatch.setattr("kgen.backend.entry.built", lambda *args: plans.append(args) or building.built(*args))

@@ -64,12 +64,11 @@ def _launcher(stretch: Stretch, kernel: Kernel, device: Any) -> Callable[..., li
 
 def _read(operand: Operand, tensor: Any) -> Any:
     """One of PyTorch's operators may give other strides than it promised while the graph was traced."""
-    if tensor.stride() != operand.their_strides:
+    is_misaligned = tensor.data_ptr() % tensor.itemsize  # as a weight that is mapped from a file may be
+    if is_misaligned or tensor.stride() != operand.their_strides:
         dropped = [place for place in range(tensor.ndim) if place not in operand.places]
-        tensor = tensor.permute(*dropped, *operand.places)[(0,) * len(dropped)]
-        if any(
-            ours != theirs and size > 1
-            for ours, theirs, size in zip(operand.strides, tensor.stride(), operand.shape, strict=True)
-        ):
+        tensor = tensor.permute((*dropped, *operand.places))[(0,) * len(dropped)]
+        axes = zip(operand.strides, tensor.stride(), operand.shape, strict=True)
+        if is_misaligned or any(ours != theirs and size > 1 for ours, theirs, size in axes):
             return tensor.new_empty_strided(operand.shape, operand.strides).copy_(tensor)
     return tensor.as_strided(operand.shape, operand.strides)
