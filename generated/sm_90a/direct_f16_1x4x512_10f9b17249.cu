@@ -97,7 +97,7 @@ template <int N, class T> INLINE Vec<T, N> repeat(Vec<T, 1> x) {
   return y;
 }
 
-template <class T> INLINE T low_nibble(u32 bits) { return T(-1) < 0 ? s32(bits << 28) >> 28 : bits & 15; }
+template <class T> INLINE T low_nibble(u32 bits) { return T(int(T(-1)) < 0 ? s32(bits << 28) >> 28 : bits & 15); }
 
 // The last bit of 1.5 * 2^23 counts 1. NVIDIA's conversion of a narrow integer is eight times as slow as an addition.
 INLINE f32 from_nibble(s32 x) { return bit_cast<f32>(0x4B400000 + x) - 0x1.8p23f; }

@@ -78,6 +78,11 @@ INLINE f32 fast_reciprocal(f32 x) {
 }
 INLINE f64 fast_reciprocal(f64 x) { return 1 / x; }
 
+INLINE f32 maximum(f32 x, f32 y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 INLINE f32 from_f16(f16 x) {
   f32 y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x)));
@@ -102,6 +107,8 @@ template <int N> INLINE Vec<f16, N> to_f16(Vec<f32, N> x) {
   return y;
 }
 
+template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+
 // x / d for both under 2^31, given 2^62 / d + 1.
 INLINE int divide(int x, s64 inverse) {
   return int(u64(u32(x)) * u32(inverse >> 32) + (u64(u32(x)) * u32(inverse) >> 32) >> 30);
@@ -120,12 +127,13 @@ template <class T> INLINE T op_fast_exp(T x) { return fast_exp(x); }
 template <class T> INLINE T op_fast_reciprocal(T x) { return fast_reciprocal(x); }
 
 // The sum of exp(x - peak), rescaled whenever the peak moves. The peak starts finite, so that -inf adds 0.
+// NaN takes the peak, which tells it from the NaN that two infinities leave in the total.
 template <class T> struct Exponentials {
   T peak, total;
   METHOD void merge(Exponentials other) {
     const T rise = unfused_difference(other.peak, peak), scale = fast_exp(rise > 0 ? -rise : rise);
     total = rise > 0 ? total * scale + other.total : other.total * scale + total;
-    peak = rise > 0 ? other.peak : peak;
+    peak = maximum(peak, other.peak);
   }
   METHOD void add(T x) { merge({x, 1}); }
 };

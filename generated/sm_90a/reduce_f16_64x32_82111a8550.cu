@@ -86,6 +86,10 @@ INLINE f32 from_f16(f16 x) {
   return y;
 }
 
+// x - y, of x as it was rounded. Fused with a product that made x, the largest of a row less itself would not be 0.
+INLINE f32 unfused_difference(f32 x, f32 y) { return __fsub_rn(x, y); }
+INLINE f64 unfused_difference(f64 x, f64 y) { return __dsub_rn(x, y); }
+
 template <class T> INLINE Vec<T, 1> single(T x) {
   Vec<T, 1> y = {};
   y.set(0, x);
@@ -104,7 +108,7 @@ template <class T> struct Moments {
   METHOD void add(T x) {
     origin = count == 0 ? x : origin;
     count += 1;
-    const T distance = x - origin, step = distance - mean;
+    const T distance = unfused_difference(x, origin), step = distance - mean;
     mean += step * fast_reciprocal(count);
     squares += step * (distance - mean);
   }
