@@ -176,7 +176,9 @@ def test_a_bound_that_zeros_would_pass_is_an_error(monkeypatch):
         judge(problem, choice)
 
 
-@pytest.mark.parametrize("result", ["sum(x - mean(x over n) over n)", "relu(-1 - sum(x * x over n))"])
+@pytest.mark.parametrize(
+    "result", ["sum(x - mean(x over n) over n)", "relu(-1 - sum(x * x over n))", "trunc(tanh(50 + sum(x over n)))"]
+)
 def test_an_output_may_rightly_be_zero(result):
     check(
         Emulator(), f"kernel k {{ x: f32[m, n]; out y: f32[m] = {result}; size m=40, n=7; size m=0, n=7 }}", edges=False

@@ -133,7 +133,9 @@ class Sight:
                 self._refuses_zeros = any_true((piece.low > 0) | (piece.high < 0))
                 if piece.bound is not None and not self._refuses_zeros:
                     sizes = xp.where(xp.isfinite(piece.exact), xp.abs(piece.exact), 0.0)
-                    clear += float((sizes > _NEARLY_ZERO).sum()) * any_true(piece.low != piece.high)
+                    # At a jump, as in trunc(tanh(50)), 0 is as right as 1: no tighter bound could refuse it.
+                    at_jump = (sizes == 1) & (piece.bound == 1)
+                    clear += float(((sizes > _NEARLY_ZERO) & ~at_jump).sum()) * any_true(piece.low != piece.high)
                     squares += squares_of(xp.where(xp.isfinite(piece.bound) & (piece.low != piece.high), sizes, 0.0))
                     allowed_squares += piece.allowed_squares
             yield piece
