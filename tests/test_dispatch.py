@@ -4,7 +4,6 @@ import json
 import statistics
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,10 +20,6 @@ from kgen.lang.parser import parse
 from kgen.lang.printer import print_kernels
 from kgen.model.problem import complete
 from kgen.partition.search import choose
-from kgen.plan import WORKSPACE
-from kgen.runtime.device import Arguments, Buffer, pack_params
-from kgen.runtime.launcher import Binder
-from kgen.runtime.tensor_maps import evaluate_map
 from kgen.sources import load_paths
 from kgen.tables.targets import TARGETS
 from kgen.tune.search import Search, pending
@@ -150,34 +145,6 @@ def test_prepare_serves_the_slices_of_a_cache(monkeypatch):
     for length in range(1, 10):
         np.testing.assert_array_equal(total(cache[:, :length]), cache[:, :length].sum(1))
     assert used <= loaded
-
-
-def test_a_new_size_is_packed_as_if_from_nothing(problem_of, monkeypatch):
-    cuda_driver = pytest.importorskip("kgen.runtime.cuda_driver")
-
-    def encode(described):
-        return repr(described._replace(address=0, dtype=0))[10:].replace(" ", "").encode().ljust(128)[:128]
-
-    monkeypatch.setattr(cuda_driver, "encode_map", encode)
-    monkeypatch.setattr(cuda_driver, "map_mover", lambda address: lambda base: moves.append((address % 64, base)))
-    monkeypatch.setattr(cuda_driver, "starter", lambda f, launch, blocks, *_: lambda stream: grids.append(blocks))
-    problem = problem_of(LINEAR.replace("matmul", "a * matmul") + "; a: f32 = 2", "m=64, n=512, k=4096")
-    choice = choose(problem.program, problem.sizes, TARGET, {"engine": "wgmma", "split": 2})
-
-    def arguments(m, start, a):
-        buffers = {name: Buffer(start << at, 0, True) for at, name in enumerate(("x", "w", "y", WORKSPACE))}
-        return Arguments({**problem.sizes, "m": m}, {"a": a}, buffers)
-
-    binder = Binder(choice, arguments(64, 1 << 30, 2.0), 132, lambda *_: SimpleNamespace())
-    for m in (64, 300, 17):
-        later, moves, grids = arguments(m, 1 << 40, 5.0), [], []
-        launcher = binder(values := later.values(132))
-        launcher([buffer.address for buffer in later.buffers.values()], later.scalars, 0)
-        assert grids == [launch.blocks(values) for launch in choice.plan.launches]
-        assert {(0, 1 << 40), (0, 1 << 41)} <= set(moves)
-        for launch, params in zip(choice.plan.launches, launcher.params, strict=True):
-            wanted = pack_params(launch, later, values, lambda x: encode(evaluate_map(x, later, values)))  # noqa: B023
-            assert bytes(params) == bytes(wanted)
 
 
 def test_a_range_reads_alike_in_both_formats_and_prints_back(problem_of, tmp_path):

@@ -15,6 +15,8 @@ from kgen.tables.numbers import round_to
 
 Scalars = Mapping[str, int | float]
 
+PARAMS_PADDING = 64  # a compiler rounds the size of `Params` up to its alignment, and the driver copies all of that
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -76,7 +78,7 @@ def pack_params(launch: Launch, arguments: Arguments, values: Values, encode: Ca
             case _:
                 # A stride along an axis of one element may not fit, and is only ever multiplied by 0.
                 parts.append((field.value(values) % (1 << 8 * field.bytes)).to_bytes(field.bytes, "little"))
-    return aligned_copy(np.frombuffer(b"".join(parts) + bytes(64), np.uint8))[0]
+    return aligned_copy(np.frombuffer(b"".join(parts) + bytes(PARAMS_PADDING), np.uint8))[0]
 
 
 def address_of(array: Array) -> int:

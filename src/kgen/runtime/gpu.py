@@ -107,7 +107,7 @@ class Gpu:
             self.function(instance, launch)
 
     def binder(self, choice: Choice, arguments: Arguments) -> Binder:
-        return Binder(choice, arguments, self.sm_count, self.function)
+        return Binder(choice, arguments, self.function)
 
     def bind(self, choice: Choice, arguments: Arguments) -> Launcher:
         return self.binder(choice, arguments)(arguments.values(self.sm_count))

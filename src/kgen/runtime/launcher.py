@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.plan import Choice, Instance, Launch, Pointer, ScalarArgument, TensorMap
-from kgen.runtime.device import Arguments, Scalars, aligned_copy, pack_params, scalar_bytes
+from kgen.runtime.device import PARAMS_PADDING, Arguments, Scalars, aligned_copy, scalar_bytes
 from kgen.runtime.evaluator import evaluator
 from kgen.runtime.tensor_maps import map_with, numbers_of
 from kgen.symbolic import Int, Values
@@ -28,8 +28,8 @@ class Launcher:
 
     __slots__ = ("address_slots", "params", "scalar_slots", "scalars", "starts")
 
-    def __init__(self, scalars: Scalars | None) -> None:
-        self.scalars = scalars  # those that are packed
+    def __init__(self) -> None:
+        self.scalars: Scalars | None = None  # those that are packed
         self.address_slots: list[tuple[Callable[[int], None], int, int]] = []  # writer, buffer, offset in the buffer
         self.scalar_slots: list[tuple[memoryview, ScalarArgument]] = []
         self.starts: list[Callable[[int], None]] = []
@@ -50,13 +50,12 @@ class Launcher:
 class Binder:
     """Makes one plan's launchers, for buffers that are named, ordered and aligned as those of `arguments` are."""
 
-    def __init__(self, choice: Choice, arguments: Arguments, sm_count: int, load: Loader) -> None:
-        self._scalars = arguments.scalars
-        self._packers = [_Packer(*pair, arguments, sm_count, load) for pair in choice.launches]
+    def __init__(self, choice: Choice, arguments: Arguments, load: Loader) -> None:
+        self._packers = [_Packer(*pair, arguments, load) for pair in choice.launches]
 
     def __call__(self, values: Values, spans: Sequence[int] = ()) -> Launcher:
         """Only the emulator holds a kernel to the buffers' `spans`."""
-        launcher = Launcher(self._scalars)
+        launcher = Launcher()
         for packer in self._packers:
             packer.add_to(launcher, values)
         return launcher
@@ -76,9 +75,9 @@ class _MapSlot:
 class _Packer:
     """For one launch."""
 
-    def __init__(self, instance: Instance, launch: Launch, arguments: Arguments, sm_count: int, load: Loader) -> None:
+    def __init__(self, instance: Instance, launch: Launch, arguments: Arguments, load: Loader) -> None:
         self._launch, self._target, self._load = launch, instance.target, partial(load, instance, launch)
-        self._content = pack_params(launch, arguments, arguments.values(sm_count), lambda _: bytes(_MAP_BYTES))
+        self._blank = np.zeros(sum(field.bytes for field in launch.fields) + PARAMS_PADDING, np.uint8)
         self._function: Any = None
         self._driver: Any = None
         if instance.target.dialect == "cuda":
@@ -89,7 +88,7 @@ class _Packer:
         self._pointers: list[tuple[int, int, int]] = []  # position, buffer, offset's number
         self._maps: list[_MapSlot] = []
         self._scalars: list[tuple[slice, ScalarArgument]] = []
-        numbers, position, order = [launch.blocks], 0, list(arguments.buffers)
+        numbers, position, order = list[Int](), 0, list(arguments.buffers)
         for field in launch.fields:
             value, at = field.value, len(numbers)
             match value:
@@ -106,15 +105,16 @@ class _Packer:
                     numbers.append(value)
                     self._integers.append((_NUMBERS[field.bytes].pack_into, position, at, (1 << 8 * field.bytes) - 1))
             position += field.bytes
-        self._numbers = evaluator(numbers)
+        # Apart, since the numbers of a launch with no blocks may divide by 0.
+        self._blocks, self._numbers = evaluator([launch.blocks]), evaluator(numbers)
 
     def add_to(self, launcher: Launcher, values: Values) -> None:
-        numbers = self._numbers(values)
-        if not (blocks := numbers[0]):
+        if not (blocks := self._blocks(values)[0]):
             return
+        numbers = self._numbers(values)
         if self._function is None:
             self._function = self._load()
-        params, address = aligned_copy(self._content)
+        params, address = aligned_copy(self._blank)
         memory, slots = memoryview(params), launcher.address_slots
         launcher.params.append(params)
         for write, position, number, mask in self._integers:
