@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md from what `run.sh` and `models.sh` wrote, and draws its plot.
+"""Prints the figures of docs/performance.md, and more, from what `run.sh` and `models.sh` wrote, and draws a plot.
 
 python benchmarks/figures.py DIR [PLOT.svg]    (the plot needs Matplotlib)
 """
@@ -31,6 +31,7 @@ class Group:
 
 
 LARGE = (50, math.inf)
+COMPILED = "`torch.compile`, the better of its default and `max-autotune`"
 ROWWISE = "(sum|amax|norm2|softmax)_"
 MATMULS = Group("oneDNN matmuls | cuBLASLt, same post-ops", "matmuls", "matmul_")
 CONVOLUTIONS = Group("convolutions of real networks | cuDNN", "convolutions", "(?!dense)")
@@ -65,7 +66,7 @@ GROUPS = (
     Group("reductions and softmax | PyTorch", "rows", ROWWISE),
     Group("the same | their floor", "rows", ROWWISE, "floor"),
     Group("fused softmax and norms | PyTorch", "rows", "fused_"),
-    Group("the same | `torch.compile`", "compiled", "fused_", "compiled"),
+    Group(f"fused softmax and norms | {COMPILED}", "compiled", "fused_", "compiled"),
 )
 BEST = "PyTorch, eager or compiled"
 SDPA = "the faster of cuDNN and Flash"
