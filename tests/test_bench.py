@@ -9,7 +9,7 @@ import pytest
 from kgen.bench import run
 from kgen.bench.summary import NO_PEER, describe_refusals
 from kgen.build.settings import Machine, Settings
-from kgen.sources import load_text
+from kgen.sources import load_paths, load_text
 from kgen.tables.targets import DEFAULT_TARGET
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -105,3 +105,12 @@ def test_the_script_makes_every_row_of_the_published_table():
     published = [" | ".join(line[2:].split(" | ")[:2]) for line in table.splitlines()[2:]]
     assert len(published) > 10
     assert published == [x.title for x in groups if x.title in published]
+
+
+def test_a_draw_of_shapes_follows_from_its_seed_and_can_be_read(tmp_path):
+    draw, texts = runpy.run_path(str(ROOT / "benchmarks" / "shapes.py"))["main"], []
+    for seed in (1, 2, 1):
+        draw(tmp_path, seed, 40, 30)
+        texts.append([path.read_text() for path in sorted(tmp_path.iterdir())])
+    assert texts[0] == texts[2] != texts[1]
+    assert [len(load_paths([path]).problems) for path in sorted(tmp_path.iterdir())] == [30, 40]

@@ -190,6 +190,11 @@ FAULTS = {
     ),
     "consumers out of turn": (PINGPONG, in_source(r"\b(sync|arrive)_group\(", "(void)("), "race"),
     "a block that ends before an arrival": (MULTICAST, in_source("last < Ring::STAGES", "false"), "race|has ended"),
+    "a relaxed cluster barrier in place of the wait for an arrival": (
+        MULTICAST,
+        in_source(r"(?s)last < Ring::STAGES(.* consume\(p.*?\})", r"false\1 cluster_arrive_relaxed(); cluster_wait();"),
+        "no wait for another block's arrival",
+    ),
     "a stage released to one block of two": (
         MULTICAST,
         wrapped("barrier_arrive_at", "INLINE void planted(int at, int) { barrier_arrive(at); }"),
