@@ -27,6 +27,10 @@ ROWS = [
     ("llama-1b", 8),
     ("llama-1b", 1),
 ]
+# These were written down before any had been tried, to show what a model that kgen was not made for can expect.
+OTHER_TRANSFORMERS = "roberta deberta-v2 modernbert t5 bart gpt_neox qwen3 gemma2 mixtral mamba whisper wav2vec2 clip"
+OTHER_TIMM = """efficientnet_b0 regnety_002 densenet121 inception_v3 swin_tiny_patch4_window7_224 mixer_s16_224
+maxvit_tiny_rw_224"""
 SIDES = {
     "eager": lambda model: model,
     "inductor": lambda model: torch.compile(model, dynamic=False),
