@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kgen.engines.pins import check_schedule
 from kgen.errors import Error, Location, raise_all
-from kgen.importers.formats import importer_for
+from kgen.importers.formats import MODEL_FORMAT, importer_for
 from kgen.importers.importer import Imported, Skipped, Source
 from kgen.importers.omissions import Unreadable, with_offer
 from kgen.lang.checker import check_family, suggest_dtype
@@ -79,7 +79,7 @@ def import_file(
         raise Error(f"{path} is a spec already", hint="give it to kgen build as it is")
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"unknown type {dtype}", hint=suggest_dtype(dtype))
-    if (format_name or path.suffix[1:]).lower() == "pt2":
+    if (format_name or path.suffix[1:]).lower() == MODEL_FORMAT:
         return _import_model(path, dtype)
     source = Source(path, without_markup(read_text(path)), dtype)
     importer = importer_for(source, format_name)

@@ -9,6 +9,7 @@ from kgen import importers
 from kgen.errors import Error, Location, suggest
 from kgen.importers.importer import Importer, Source
 
+MODEL_FORMAT = "pt2"  # it is no text, and so has no `Importer`
 _START_LENGTH = 1 << 20
 
 
@@ -24,7 +25,7 @@ def importer_for(source: Source, name: str | None = None) -> Importer:
     known = all_importers()
     if name is not None:
         if name.lower() not in known:
-            raise Error(f"unknown format {name}", hint=suggest(name, known))
+            raise Error(f"unknown format {name}", hint=suggest(name, [*known, MODEL_FORMAT]))
         return known[name.lower()]
     # The start of a file nearly always tells, and spares scanning a long log once for every format.
     start = source.text[: source.text.find("\n", _START_LENGTH) + 1 or None]
@@ -37,5 +38,5 @@ def importer_for(source: Source, name: str | None = None) -> Importer:
     if found:
         names = " and ".join(importer.name for importer in found)
         raise Error(f"the file reads as both {names}", at, "choose one with kgen import --from")
-    hint = f"a spec ends in .kgen or .yaml; kgen import --from takes {', '.join(known)}"
+    hint = f"a spec ends in .kgen or .yaml; kgen import --from takes {', '.join([*known, MODEL_FORMAT])}"
     raise Error("the file is in no format that kgen knows" if source.text.strip() else "the file is empty", at, hint)
