@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten  # noqa: E402
 from kgen.aten.cutting import steps_of  # noqa: E402
 from kgen.aten.kernels import Stretch  # noqa: E402
 from kgen.aten.operators import decompositions  # noqa: E402
-from kgen.backend.building import Options, built  # noqa: E402
+from kgen.backend.building import Builder, Options  # noqa: E402
 from kgen.backend.running import assembled  # noqa: E402
 
 CPU = torch.device("cpu")
@@ -70,7 +70,8 @@ def run(function, tensors, compiles=False):
     module = trace(torch.func.functionalize(trace(function)(*tensors)), decompositions())(*tensors)
     steps = steps_of(module.graph)
     specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
-    steps, kernels = built(steps, CPU, Options()) if compiles else (steps, {k: evaluated(x) for k, x in specs.items()})
+    kernels = {name: evaluated(spec) for name, spec in specs.items()}
+    steps, kernels = Builder(Options()).built(steps, CPU) if compiles else (steps, kernels)
     left = {step.name for step in steps if not isinstance(step, Stretch)}
     is_whole = bool(kernels) and left <= {"aten.empty", "aten.copy_"}  # BatchNorm's, for its statistics
     with np.errstate(all="ignore"):

@@ -4,6 +4,7 @@ import copy
 import logging
 import pkgutil
 import tomllib
+from uuid import uuid4
 
 import commands
 import pytest
@@ -12,6 +13,7 @@ from support import ROOT
 import kgen
 from kgen.engines.tuning import table_path
 from kgen.errors import Failure
+from kgen.partition.search import Search
 from kgen.runtime.gpu import Gpu
 from kgen.tables.targets import DEFAULT_TARGET
 
@@ -20,6 +22,7 @@ torch = pytest.importorskip("torch")
 from tiny_models import Decoder, Encoder, ResNet  # noqa: E402
 
 from kgen.backend import building  # noqa: E402
+from kgen.backend.choosing import CachedChooser  # noqa: E402
 from kgen.backend.entry import compile_graph  # noqa: E402
 
 MODELS = {
@@ -48,6 +51,13 @@ def compiled(function, dynamic=False, **options):
 
 def said(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "kgen"]
+
+
+def spy(monkeypatch, owner, name):
+    """The arguments of each call."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **keywords: calls.append(args) or function(*args, **keywords))
+    return calls
 
 
 def assert_near(found, expected, tolerance=1e-4):
@@ -130,12 +140,54 @@ def test_a_tensor_may_start_at_any_byte():
 
 
 def test_slices_of_one_shape_share_a_plan(monkeypatch):
-    plans = []
-    monkeypatch.setattr("kgen.backend.entry.built", lambda *args: plans.append(args) or building.built(*args))
+    plans = spy(monkeypatch, building.Builder, "built")
     ours, data = compiled(softmax_of_double, dynamic=True), torch.randn(20, 5)
     for start in (8, 12, 16):
         assert_near(ours(data[start : start + 3]), softmax_of_double(data[start : start + 3]))
     assert len(plans) == 1
+
+
+def test_a_kernel_is_searched_for_once_and_not_again_from_the_cache(monkeypatch):
+    searches, x = spy(monkeypatch, Search, "decide"), torch.randn(3, 5)
+    for version, count in zip([first := uuid4(), first, uuid4()], (1, 1, 2), strict=True):
+        # Another kgen finds the cache's binaries, and none of its choices.
+        monkeypatch.setattr("kgen.backend.choosing.generator_digest", version.__str__)
+        torch.compiler.reset()
+        assert_near(compiled(softmax_of_double)(x), softmax_of_double(x))
+        assert len(searches) == count
+
+
+def test_sizes_that_keep_changing_stop_being_searched_for(monkeypatch):
+    searches, ours = spy(monkeypatch, CachedChooser, "best"), compiled(lambda x: x * 2, dynamic=True)
+    for size in range(1001, 1016, 2):
+        searches.clear()
+        assert_near(ours(x := torch.randn(size)), x * 2)
+    assert not searches
+
+
+@torch.no_grad()
+def test_images_between_kernels_are_channels_last_unless_pytorch_sees_them(monkeypatch):
+    def function(x, f):
+        for _ in range(3):
+            x = torch.conv2d(x, f, padding=1).relu()
+        return x
+
+    monkeypatch.setattr("kgen.aten.cutting._MOST_OPERATORS", 3)
+    plans, x, f = spy(monkeypatch, building.Builder, "built"), torch.randn(2, 4, 5, 5), torch.randn(4, 4, 3, 3)
+    assert_near(found := compiled(function)(x, f), function(x, f))
+    stores = [(node.target, operand.places) for step in plans[0][1] for node, operand in step.outputs]
+    assert stores == [(torch.ops.aten.relu.default, places) for places in [(0, 2, 3, 1), (0, 2, 3, 1), (0, 1, 2, 3)]]
+    assert found.is_contiguous()
+
+
+def test_an_operator_may_give_other_strides_than_it_promised():
+    @torch.library.custom_op("test::by_columns", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return x.T.contiguous().T
+
+    op.register_fake(torch.empty_like)
+    x = torch.randn(3, 5)
+    assert_near(compiled(lambda x: op(x).view(15))(x), x.flatten())
 
 
 @torch.no_grad()
@@ -155,11 +207,11 @@ def test_a_weight_is_never_stale(place):
 def test_repeated_layers_share_a_kernel(monkeypatch, caplog):
     seen = []
 
-    def uncompiled(steps, *settings):
+    def uncompiled(builder, steps, device):
         seen.extend(step.kernel.name for step in steps)
         raise kgen.Error("enough")
 
-    monkeypatch.setattr("kgen.backend.entry.built", uncompiled)
+    monkeypatch.setattr(building.Builder, "built", uncompiled)
     with pytest.raises(kgen.Error, match="enough"):
         compiled(torch.nn.Sequential(*(Encoder() for _ in range(6))))(torch.randn(2, 6, 16))
     assert len(set(seen)) <= 3 < len(seen)

@@ -14,7 +14,7 @@ from kgen.model.program import Tensor
 from kgen.plan import WORKSPACE_ALIGNMENT, Choice
 from kgen.runtime.device import Arguments, Buffer, Scalars, numpy_dtype
 from kgen.runtime.emulator import Emulator
-from kgen.runtime.gpu import Gpu, is_present
+from kgen.runtime.gpu import Gpu, device_count, is_present
 from kgen.symbolic import Values
 from kgen.tables.dtypes import U8, DType
 from kgen.tables.targets import DEFAULT_TARGET, Target
@@ -149,6 +149,8 @@ class _NumPy(_NumPyLike, _OnEmulator):
 
 @functools.cache
 def _gpu(device: int) -> Gpu:
+    device_count()  # says what is missing
+    sys.modules["cupy"].cuda.runtime.setDevice(device)  # PyTorch may have noted a device, and not yet told CUDA
     return Gpu()
 
 

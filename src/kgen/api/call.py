@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kgen.api.arrays import Kind, Layout, Run, View, current_runner
+from kgen.api.arrays import Kind, Layout, Run, Runner, View, current_runner
 from kgen.api.binding import UNALLOCATED, Binding, Prepared
 from kgen.api.relayout import Strides, cache_slices, copier, in_place, in_place_error, strides_for, with_strides
 from kgen.api.size_reader import SizeReader
@@ -22,6 +22,7 @@ from kgen.lang.sizes import problems_of
 from kgen.model.problem import MAX_ELEMENTS, Ranges, check_range, keywords_of
 from kgen.model.program import Program
 from kgen.partition.cutting import saved_name
+from kgen.plan import Choice, plan_values
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
 from kgen.tables.dtypes import U8, DType
@@ -51,8 +52,10 @@ class _Copy(NamedTuple):
 class Caller:
     """For one program, and any thread."""
 
-    def __init__(self, program: Program, refusals: Mapping[str, Error] | None = None) -> None:
-        self.program, self._refusals = program, refusals or {}
+    def __init__(
+        self, program: Program, refusals: Mapping[str, Error] | None = None, chooser: type[Chooser] = Chooser
+    ) -> None:
+        self.program, self._refusals, self._chooser = program, refusals or {}, chooser
         self._dispatchers: dict[Hashable, Dispatcher] = {}
         self._bindings: dict[Hashable, Binding] = {}
         self._readers: dict[Hashable, tuple[tuple[SizeReader, Binding], ...]] = {}
@@ -111,6 +114,11 @@ class Caller:
             for option in caller._dispatcher(runner.target, {}).prepare(sizes, ranges):
                 runner.load(option.choice)
 
+    def choice(self, runner: Runner, sizes: Values) -> Choice:
+        """What a call with these sizes will run, on aligned arrays with the declared strides. Nothing is compiled."""
+        values = plan_values(sizes, runner.sm_count, dict.fromkeys(self.program.tensors, 0))
+        return self._dispatcher(runner.target, {}).option(values).choice
+
     def in_place(self, output: str, source: str) -> Caller:
         """For a call in which the two are one array. It does not take the input."""
         refusals = {**self._refusals, saved_name(output): in_place_error(output, source)}
@@ -139,9 +147,8 @@ class Caller:
         low_bits = {name: addresses.get(name, 0) % 16 for name in self.program.tensors}
         if (found := self._dispatchers.get(key := (target.name, *low_bits.values()))) is None:
             listed = [] if any(low_bits.values()) else self._listed
-            found = remember(
-                self._dispatchers, key, Dispatcher(Chooser(self.program, target, low_bits), listed), _MOST_WAYS
-            )
+            found = Dispatcher(self._chooser(self.program, target, low_bits), listed)
+            remember(self._dispatchers, key, found, _MOST_WAYS)
         return found
 
     def _binding(self, kind: Kind, operands: _Operands) -> Binding:

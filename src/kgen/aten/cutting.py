@@ -1,6 +1,5 @@
 """Cuts a graph into kernels, and the operators that PyTorch runs between them."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +9,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kgen.aten.kernels import Stretch, stretch_of
-from kgen.aten.lowering import FxNode, Lowering, is_plain, is_view, maker, readers, results_of
-from kgen.aten.operators import row_of
-from kgen.aten.values import memory_order, require
+from kgen.aten.lowering import FxNode, Lowering, is_plain, is_pure, is_view, maker, readers, results_of
+from kgen.aten.operators import COLLECTIVE_ROWS, row_of
+from kgen.aten.placing import put_channels_last
+from kgen.aten.values import is_dense, require
 from kgen.errors import Error, Unsupported
 from kgen.lang.expressions import MAX_DEPTH
-from kgen.model.graph import Collective, walk
+from kgen.model.graph import Collective, Node, walk
 
 _MOST_DEPTH = MAX_DEPTH * 3 // 4
 # These bound the time that the search for a kernel's regions takes. A transformer's layer fits.
@@ -51,20 +51,19 @@ def steps_of(graph: Any) -> list[Step]:
     """In an order that they can run in. The graph's shapes are numbers. Views are in no step."""
     _tidy(graph)
     device = device_of(graph)
+    calls = (node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem)
+    refusals = {node: _refusal(node, device) for node in calls if not is_view(node)}
+    put_channels_last({node: None for node, refusal in refusals.items() if refusal is None})
     steps: list[Step] = []
     pending: dict[FxNode, None] = {}
-    for node in graph.nodes:
-        if node.op != "call_function" or is_view(node) or node.target is operator.getitem:
-            continue
-        try:
-            _probe(node, device)
+    for node, refusal in refusals.items():
+        if refusal is None:
             pending[node] = None
-        except Unsupported as refusal:
-            is_pure = isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable
-            if not is_pure or any(maker(x) in pending for x in node.all_input_nodes):
-                steps += _kernels(list(pending))
-                pending.clear()
-            steps.append(Fallback(node, refusal.cause))
+            continue
+        if not is_pure(node) or any(maker(x) in pending for x in node.all_input_nodes):
+            steps += _kernels(list(pending))
+            pending.clear()
+        steps.append(Fallback(node, refusal))
     return [*steps, *_kernels(list(pending))]
 
 
@@ -80,18 +79,17 @@ def _tidy(graph: Any) -> None:
             graph.erase_node(node)
 
 
-def _probe(node: FxNode, device: Any) -> None:
-    require(row_of(node.target), "kgen has no such operator")
+def _refusal(node: FxNode, device: Any) -> str | None:
     made = [x.meta.get("val") for x in results_of(node)]
     tensors = [*made, *(x.meta.get("val") for x in node.all_input_nodes)]
-    require(all(is_plain(x, device) for x in tensors), "an operand is empty, or of another type or device")
-    require(all(map(_is_dense, made)), "the result is not dense")
-    Lowering({}).add(node)
-
-
-def _is_dense(tensor: Any) -> bool:
-    places = [place for place in memory_order(tensor) if tensor.shape[place] > 1]
-    return all(tensor.stride(x) == math.prod(tensor.shape[y] for y in places[i + 1 :]) for i, x in enumerate(places))
+    try:
+        require(row_of(node.target), "kgen has no such operator")
+        require(all(is_plain(x, device) for x in tensors), "an operand is empty, or of another type or device")
+        require(all(map(is_dense, made)), "the result is not dense")
+        Lowering({}).add(node)
+    except Unsupported as refusal:
+        return refusal.cause
+    return None
 
 
 def _kernels(operators: Sequence[FxNode]) -> Iterator[Step]:
@@ -104,27 +102,30 @@ def _kernels(operators: Sequence[FxNode]) -> Iterator[Step]:
 
 def _fitting(operators: Sequence[FxNode]) -> int:
     """How many one kernel can take. A view that the table lacks ends it, so that PyTorch can make that view."""
-    lowering, roots = Lowering({}), []
+    lowering, seen, collectives = Lowering({}), set[Node](), 0
     for count, node in enumerate(operators[:_MOST_OPERATORS]):
         try:
             lowering.add(node)
         except Unsupported:
             return max(1, count)
-        roots += [lowering.value(result).node for result in results_of(node)]
-        nodes = walk(roots)
-        if (
-            any(x.depth > _MOST_DEPTH for x in roots)
-            or sum(isinstance(x, Collective) for x in nodes) > _MOST_COLLECTIVES
-        ):
+        roots = [lowering.value(result).node for result in results_of(node)]
+        new = set(walk(roots, stop=seen.__contains__)) - seen
+        seen |= new
+        collectives += sum(isinstance(x, Collective) for x in new)
+        if collectives > _MOST_COLLECTIVES or any(x.depth > _MOST_DEPTH for x in roots):
             return max(1, count)
     return len(lowering.operators)
 
 
 def _narrowest(operators: Sequence[FxNode], most: int) -> int:
-    """The late cut that the fewest bytes cross. Of equals, what follows decides, so repeated layers are cut alike."""
+    """The late cut that the fewest bytes cross. Of equals, what follows decides, so repeated layers are cut alike.
 
-    def following(count: int) -> list[str]:
-        return [str(node.target) for node in operators[count : count + _LOOK_AHEAD]]
+    Elementwise work is free after a product, and costs a launch before the next.
+    """
+
+    def following(count: int) -> tuple[bool, list[str]]:
+        is_elementwise = row_of(operators[count].target) not in COLLECTIVE_ROWS
+        return is_elementwise, [str(node.target) for node in operators[count : count + _LOOK_AHEAD]]
 
     def crossing_bytes(count: int) -> int:
         inside = set(operators[:count])

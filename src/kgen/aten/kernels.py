@@ -70,6 +70,10 @@ def stretch_of(operators: Sequence[FxNode]) -> Stretch:
     return Stretch(tuple(operators), kernel, tuple(inputs), tuple(outputs))
 
 
+def sizes_in(kernel: syntax.Kernel) -> dict[str, Any]:
+    return {setting.name: setting.value for setting in kernel.sizes[0].settings}
+
+
 def _under(axes: Axes, names: Mapping[str, str]) -> Axes:
     return tuple(tuple(names[dim] for dim in axis) for axis in axes)
 

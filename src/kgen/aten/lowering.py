@@ -1,5 +1,6 @@
 """Lowers a run of a graph's operators, by the table."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from kgen.aten.values import TYPES, Cuts, Names, Value, converted, require
 
 FxNode = Any
 _MOST_PASSES = 8  # each carries a factoring past one more renaming
+_signature = functools.cache(inspect.signature)
 
 
 def is_view(node: FxNode) -> bool:
@@ -21,6 +23,10 @@ def is_view(node: FxNode) -> bool:
         return is_view(node.args[0])
     is_aten = isinstance(node.target, torch._ops.OpOverload)
     return is_aten and (node.target.is_view or node.target is torch.ops.aten._unsafe_view.default)
+
+
+def is_pure(node: FxNode) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable
 
 
 def maker(node: FxNode) -> FxNode:
@@ -106,7 +112,7 @@ class Lowering:
 
 def _accepts(row: Any, args: Sequence[Any], keywords: Any) -> bool:
     try:
-        inspect.signature(row).bind(None, *args, **keywords)
+        _signature(row).bind(None, *args, **keywords)
     except TypeError:
         return False
     return True

@@ -228,3 +228,8 @@ def memory_order(tensor: Any) -> list[int]:
     for place in reversed(range(tensor.ndim)):
         strides[place] = last = tensor.stride(place) if tensor.shape[place] > 1 else last
     return sorted(range(tensor.ndim), key=lambda place: -strides[place])
+
+
+def is_dense(tensor: Any) -> bool:
+    places = [place for place in memory_order(tensor) if tensor.shape[place] > 1]
+    return all(tensor.stride(x) == math.prod(tensor.shape[y] for y in places[i + 1 :]) for i, x in enumerate(places))

@@ -2,27 +2,33 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kgen.api.arrays import kind_of
+from kgen.api.call import Caller
 from kgen.api.kernel import Kernel
+from kgen.api.sizes import sizes_of
 from kgen.aten.cutting import Fallback, Step
-from kgen.aten.kernels import Stretch
+from kgen.aten.kernels import Stretch, sizes_in
+from kgen.backend.choosing import CachedChooser
 from kgen.check.validate import validate
+from kgen.dispatch.pool import remember
 from kgen.errors import Failure, Location, Unsupported, cannot
 from kgen.files import write_atomically
 from kgen.lang.printer import print_kernels
 from kgen.model import syntax
-from kgen.partition.search import choose
+from kgen.plan import Instance
 from kgen.runtime.emulator import Emulator
 from kgen.runtime.gpu import Gpu
 from kgen.sources import check_kernels
-from kgen.tables.targets import DEFAULT_TARGET
+from kgen.symbolic import Values
 from kgen.toolchain import host
 from kgen.toolchain.binary import compile_instance
 
@@ -33,37 +39,63 @@ class Options:
     specs: Path | None = None
 
 
-def built(steps: Sequence[Step], device: Any, options: Options) -> tuple[list[Step], Mapping[str, Kernel]]:
-    """The steps, with PyTorch in place of any kernel that this GPU has no engine for, and the kernels by name."""
-    specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
-    chosen, refusals = {}, {}
-    with torch.cuda.device(device if device.type == "cuda" else -1), ThreadPoolExecutor(os.cpu_count()) as pool:
-        gpu = Gpu() if device.type == "cuda" else None
+class Builder:
+    """For one graph, and all of its sets of shapes."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._callers: dict[Hashable, Caller] = {}
+
+    def built(self, steps: Sequence[Step], device: Any) -> tuple[list[Step], Mapping[str, Kernel]]:
+        """The steps, with PyTorch in place of any kernel that this GPU has no engine for, and the kernels by name."""
+        specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            kernels, refusals = self._kernels(specs.values(), device) if specs else ({}, {})
+        kept: list[Step] = []
+        for step in steps:
+            if isinstance(step, Stretch) and step.kernel.name in refusals:
+                kept += [Fallback(node, refusals[step.kernel.name]) for node in step.operators]
+            else:
+                kept.append(step)
+        return kept, kernels
+
+    def _kernels(self, specs: Iterable[syntax.Kernel], device: Any) -> tuple[dict[str, Kernel], dict[str, str]]:
+        kind = kind_of(torch.empty(0, device=device))
+        assert kind
+        runner, chosen, refusals = kind.runner(), {}, {}
+        gpu = runner if isinstance(runner, Gpu) else None
         make = functools.partial(compile_instance, chip=gpu.target) if gpu else host.instance_library
-        compiles = []
-        for name, spec in specs.items():
-            (problem,) = check_kernels([_saved(spec, options.specs) if options.specs else spec]).problems
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            compiles: dict[Instance, Future[Any]] = {}
+            for name, caller, sizes in self._problems(specs):
+                try:
+                    choice = caller.choice(runner, sizes)
+                except Unsupported as refusal:
+                    refusals[name] = refusal.cause
+                    continue
+                chosen[name] = caller, choice, sizes
+                compiles |= {x: pool.submit(make, x) for x in choice.instances if x not in compiles}
+            for compiled in compiles.values():
+                compiled.result()
+        for name, (caller, choice, sizes) in chosen.items() if self._options.validate else ():
             try:
-                choice = choose(problem.program, problem.sizes, gpu.target if gpu else DEFAULT_TARGET, {})
-            except Unsupported as refusal:
-                refusals[name] = refusal.cause
-                continue
-            chosen[name] = problem, choice
-            compiles += [pool.submit(make, instance) for instance in choice.instances]
-        for compiled in compiles:
-            compiled.result()
-        for name, (problem, choice) in chosen.items() if options.validate else ():
-            try:
-                validate(gpu or Emulator(), problem.program, choice, problem.sizes, {})
+                validate(gpu or Emulator(), caller.program, choice, sizes, {})
             except Failure as failure:
                 raise Failure(f"{name}: {failure.cause}", hint="the option specs writes this kernel out") from None
-    kept: list[Step] = []
-    for step in steps:
-        if isinstance(step, Stretch) and step.kernel.name in refusals:
-            kept += [Fallback(node, refusals[step.kernel.name]) for node in step.operators]
-        else:
-            kept.append(step)
-    return kept, {name: Kernel(problem.program) for name, (problem, _) in chosen.items()}
+        return {name: Kernel(caller.program, caller) for name, (caller, _, _) in chosen.items()}, refusals
+
+    def _problems(self, specs: Iterable[syntax.Kernel]) -> Iterator[tuple[str, Caller, Values]]:
+        """A kernel that differs from one of an earlier set of shapes only in its sizes is that kernel, called again.
+
+        Those of one set stay apart, so that each gets the instance that is best for it.
+        """
+        folder, seen = self._options.specs, Counter[syntax.Kernel]()
+        for spec in specs:
+            saved = _saved(spec, folder) if folder else spec
+            seen[text := replace(spec, name="", sizes=())] += 1
+            if (caller := self._callers.get(key := (text, seen[text]))) is None:
+                caller = remember(self._callers, key, Caller(check_kernels([saved]).programs[0], chooser=CachedChooser))
+            yield spec.name, caller, sizes_of(caller.program, {}, sizes_in(spec))
 
 
 def _saved(spec: syntax.Kernel, folder: Path) -> syntax.Kernel:

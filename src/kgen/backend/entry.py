@@ -16,7 +16,7 @@ from kgen.aten.cutting import Fallback, Step, device_of, steps_of
 from kgen.aten.kernels import Stretch
 from kgen.aten.lowering import is_symbolic, specialised
 from kgen.aten.operators import decompositions
-from kgen.backend.building import Options, built
+from kgen.backend.building import Builder, Options
 from kgen.backend.running import assembled
 from kgen.errors import Error, suggest
 
@@ -57,12 +57,12 @@ def _compiled(module: Any, options: Options) -> Callable[[list[Any]], Any]:
     inputs = module.graph.find_nodes(op="placeholder")
     dynamic = [place for place, node in enumerate(inputs) if node.users and is_symbolic(node.meta.get("val"))]
     plans: dict[Hashable, Callable[[list[Any]], Any]] = {}
-    lock, said = threading.Lock(), set()
+    builder, lock, said = Builder(options), threading.Lock(), set()
 
     def plan(args: list[Any]) -> Callable[[list[Any]], Any]:
         static = specialised(module, args) if dynamic else module
         device = device_of(static.graph)
-        steps, kernels = built(steps_of(static.graph), device, options)
+        steps, kernels = builder.built(steps_of(static.graph), device)
         if (line := _summary(steps)) not in said:
             said.add(line)
             _LOG.log(logging.WARNING if _left(steps) else logging.INFO, line)

@@ -8,8 +8,9 @@ import torch
 
 from kgen.api.kernel import Kernel
 from kgen.aten.cutting import Step
-from kgen.aten.kernels import Operand, Stretch
-from kgen.aten.lowering import FxNode, is_view
+from kgen.aten.kernels import Operand, Stretch, sizes_in
+from kgen.aten.lowering import FxNode, is_plain, is_pure, is_view, results_of
+from kgen.aten.values import is_dense
 
 
 def assembled(
@@ -35,6 +36,10 @@ def assembled(
                 made[node] = graph.call_function(operator.getitem, (results, place))
         else:
             made[step.node] = graph.node_copy(step.node, find)
+            for result in results_of(step.node) if is_pure(step.node) else ():
+                traced = result.meta.get("val")
+                if any(map(is_view, result.users)) and is_plain(traced, device) and is_dense(traced):
+                    made[result] = graph.call_function(_with_strides, (find(result), traced.stride()))
     graph.output(torch.fx.node.map_arg(module.graph.output_node().args[0], find))
     forward = torch.fx.GraphModule(module, graph).forward
     index = device.index if device.type == "cuda" else -1
@@ -46,10 +51,15 @@ def assembled(
     return run
 
 
+def _with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
+    """A view that was traced may be impossible with the strides that one of PyTorch's operators really gave."""
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def _launcher(stretch: Stretch, kernel: Kernel, device: Any) -> Callable[..., list[Any]]:
     inputs, outputs = ([operand for _, operand in some] for some in (stretch.inputs, stretch.outputs))
     layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in (node.meta["val"] for node, _ in stretch.outputs)]
-    sizes = {setting.name: setting.value for setting in stretch.kernel.sizes[0].settings}
+    sizes = sizes_in(stretch.kernel)
 
     def launch(*tensors: Any) -> list[Any]:
         made = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]

@@ -10,12 +10,14 @@ from kgen.aten.operators import elementwise, layouts, products, reductions
 from kgen.aten.operators.rows import Row
 
 ROWS = elementwise.ROWS | layouts.ROWS | products.ROWS | reductions.ROWS
+COLLECTIVE_ROWS = frozenset([*products.ROWS.values(), *reductions.ROWS.values()])
 _ALSO_DECOMPOSED = """native_layer_norm native_group_norm native_batch_norm native_batch_norm_backward
 _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
 _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward _fused_rms_norm_backward
 cudnn_batch_norm cudnn_batch_norm_backward _adaptive_avg_pool2d hardtanh elu linalg_vector_norm repeat"""
 
 
+@functools.lru_cache(maxsize=1024)
 def row_of(operator: Any) -> Row | None:
     """A row is for one overload, as `max.dim`, or for all of an operator's."""
     if not isinstance(operator, torch._ops.OpOverload) or operator._schema.is_mutable:
