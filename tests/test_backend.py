@@ -159,7 +159,7 @@ def test_a_kernel_is_searched_for_once_and_not_again_from_the_cache(monkeypatch)
 
 def test_sizes_that_keep_changing_stop_being_searched_for(monkeypatch):
     searches, ours = spy(monkeypatch, CachedChooser, "best"), compiled(lambda x: x * 2, dynamic=True)
-    for size in range(1001, 1016, 2):
+    for size in range(1001, 1020, 2):
         searches.clear()
         assert_near(ours(x := torch.randn(size)), x * 2)
     assert not searches
