@@ -135,6 +135,15 @@ _CONDITIONAL = """
   put(load_if<2>(at, at, repeat<2>(single(7u)))[1]);
   put(load_if<8>(at, at, repeat<8>(single(7u)))[6]);
 """
+_PAIRS = """
+  prefetch_to_l2(p.in + thread);
+  for (int i = thread; i < 4096; i += THREADS) {
+    const u32 x = load<1>(p.in + i)[0] & 0xBFFFBFFF, y = load<1>(p.in + 4096 + i)[0] & 0xBFFFBFFF;  // all finite
+    put(permute_bytes(x, y, x >> 16 & 0x7777)), put(mask_and_flip(x, y, i)), put(f16x2_of_f8e4m3(x & 0xFFBFFFBF));
+    put(add_f16x2(x, y)), put(subtract_f16x2(x, y)), put(multiply_f16x2(x, y));
+    put(add_bf16x2(x, y)), put(subtract_bf16x2(x, y)), put(multiply_bf16x2(x, y));
+  }
+"""
 _REGISTERS = """
   if (thread < 128) release_registers<40>(); else claim_registers<232>();
   put(thread);
@@ -343,6 +352,7 @@ PROBES = {
     "ldmatrix and stmatrix": Probe(_MATRICES, numbers={"transposed": 0}),
     "stmatrix, transposed": Probe(_MATRICES, numbers={"transposed": 1}),
     "conditional loads": Probe(_CONDITIONAL),
+    "pairs of 16-bit numbers": Probe(_PAIRS),
     "setmaxnreg": Probe(_REGISTERS, threads=384),
     "clusters and mbarriers": Probe(_CLUSTER, cluster=2, tensor_map=tensor_map("in", F16, (64, 20), (64, 8), 128)),
     **_conversions(),

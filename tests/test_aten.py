@@ -43,6 +43,7 @@ std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange fu
 NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 OPERATORS_DRAWN, SAMPLES_DRAWN = 60, 3  # of each commit
+MOST_TRIED = 24  # of one type's samples: there may be thousands, and all left to PyTorch
 
 
 def evaluated(spec):
@@ -121,7 +122,7 @@ def samples_of(info, dtype):
 def check_drawn(info, count, compiles=False):
     draw = random.Random(f"{support.commit()} {info.full_name} {compiles}")
     dtypes = [dtype for dtype in TYPES if dtype in info.supported_dtypes("cpu")]
-    samples = (x for dtype in shuffled(draw, dtypes) for x in shuffled(draw, samples_of(info, dtype)))
+    samples = (x for dtype in shuffled(draw, dtypes) for x in shuffled(draw, samples_of(info, dtype))[:MOST_TRIED])
     with warnings.catch_warnings(action="ignore"):
         assert list(itertools.islice((x for x in samples if check(info, x, compiles)), count))
 
