@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,9 @@ from kgen.normal.loops import Access, Dimensions, Group, Loop, Merger, dims_of
 from kgen.normal.precision import operand_types
 from kgen.symbolic import Int, Values
 from kgen.tables.dtypes import BF16, BOOL, F16, F32, DType
+
+# Each operand's rows and channels. Only weighted sums have `r`, which is to v as q is to k.
+AXES = {"q": "md", "k": "nd", "v": "ne", "r": "me"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class Chain:
     def logsumexp(self) -> Node:
         logits, *keep = self.softmax.args
         return build.reduce("logsumexp", logits, self.softmax.over, *keep)
+
+    @property
+    def masked_logit(self) -> tuple[Node, Iterable[Node]]:
+        """The logit where some tests hold, and those tests. Elsewhere the weight is 0."""
+        logit, *keep = self.softmax.args
+        return (logit, keep) if keep else _unmasked(logit, self.scores)
 
 
 def chain_to(mixed: Node) -> Chain | None:
@@ -60,8 +70,8 @@ def chain_to(mixed: Node) -> Chain | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    """The logit is `scale * logit`, and only `logit` varies along n."""
+class Scored(ABC):
+    """For each batch, a matrix of scores, m by n, that never reaches memory."""
 
     batch: Group
     m: Group  # the rows that share k and v
@@ -70,27 +80,71 @@ class Attention:
     e: Group  # those of v
     q: Operand
     k: Operand
+    keep: Node | None
+    leaves: Mapping[Node, Access]
+    conditions: tuple[Int, ...]
+    math: frozenset[str]
+
+    @property
+    @abstractmethod
+    def operands(self) -> Mapping[str, Operand]:
+        """By the names that `AXES` has."""
+
+    @property
+    @abstractmethod
+    def products(self) -> tuple[Node, ...]:
+        """Where the scores stand in the formulas."""
+
+    @property
+    @abstractmethod
+    def formulas(self) -> tuple[Node, ...]:
+        """What is worked out for each score, besides the mask."""
+
+    @property
+    @abstractmethod
+    def stores(self) -> tuple[tuple[Node, Access], ...]: ...
+
+    @property
+    def accumulator(self) -> DType:
+        return self.products[0].dtype
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.leaves.values(), *(access for _, access in self.stores)]
+
+    def is_scored(self, node: Node) -> bool:
+        return not set(self.products).isdisjoint(walk([node]))
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Scored):
+    """The logit is `scale * logit`, and only `logit` varies along n."""
+
     v: Operand
     scores: Node  # these three are where their values stand in the expressions
     mixed: Node
     logsumexp: Node
     logit: Node
     scale: Node
-    keep: Node | None
     has_members: bool  # `keep` is the softmax's `where`; else it only stands for logits of -inf
     outputs: tuple[tuple[Node, Access], ...]
     row_outputs: tuple[tuple[Node, Access], ...]  # those that lack e
-    leaves: Mapping[Node, Access]
-    conditions: tuple[Int, ...]
-    math: frozenset[str]
 
     @property
-    def accumulator(self) -> DType:
-        return self.mixed.dtype
+    def operands(self) -> Mapping[str, Operand]:
+        return {"q": self.q, "k": self.k, "v": self.v}
 
     @property
-    def accesses(self) -> list[Access]:
-        return [*self.leaves.values(), *(access for _, access in (*self.outputs, *self.row_outputs))]
+    def products(self) -> tuple[Node, ...]:
+        return (self.scores,)
+
+    @property
+    def formulas(self) -> tuple[Node, ...]:
+        return (self.logit,)
+
+    @property
+    def stores(self) -> tuple[tuple[Node, Access], ...]:
+        return (*self.outputs, *self.row_outputs)
 
     def along(self, rows: Loop) -> Attention:
         """With one loop as m, and the others of m as the fastest of the batch."""
@@ -120,9 +174,8 @@ def attention_form(program: Program, sizes: Values) -> Attention:
         loads = {x: leaves[x] for x in walk([node]) if x in leaves}
         return Operand(uncast(node), F16 if dtype.bits == 8 else dtype, loads)
 
-    has_members = len(softmax.args) > 1
-    logit, tests = (softmax.args[0], softmax.args[1:]) if has_members else _unmasked(softmax.args[0], scores)
-    logit, scale = _unscaled(rewrite([logit], _without_division, {scores: scores})[0], scores, n)
+    logit, tests = chain.masked_logit
+    logit, scale = _unscaled(rewrite([logit], without_division, {scores: scores})[0], scores, n)
     outputs = list(zip(found.results, map(merger.access, stores), strict=True))
     return Attention(
         *(batch, m, n),
@@ -137,7 +190,7 @@ def attention_form(program: Program, sizes: Values) -> Attention:
         logit=logit,
         scale=scale,
         keep=functools.reduce(functools.partial(build.apply, "and"), tests) if tests else None,
-        has_members=has_members,
+        has_members=len(softmax.args) > 1,
         outputs=tuple(pair for pair in outputs if set(pair[0].dims) == set(mixed.dims)),
         row_outputs=tuple(pair for pair in outputs if set(pair[0].dims) != set(mixed.dims)),
         leaves=leaves,
@@ -146,26 +199,26 @@ def attention_form(program: Program, sizes: Values) -> Attention:
     )
 
 
-def _applies(node: Node, *names: str) -> bool:
+def applies(node: Node, *names: str) -> bool:
     return isinstance(node, Apply) and node.function.name in names
 
 
 def _number(node: Node) -> float:
     """NaN unless it is a literal."""
-    if _applies(node, "neg"):
+    if applies(node, "neg"):
         return -_number(node.args[0])
     return node.value if isinstance(node, Const) else math.nan
 
 
 def _unmasked(logit: Node, scores: Node, depth: int = 8) -> tuple[Node, Iterable[Node]]:
     """A logit that is -inf unless some tests hold, as what it is where they do, and those tests."""
-    if depth and _applies(logit, "where") and scores not in walk(logit.args[:1]):
+    if depth and applies(logit, "where") and scores not in walk(logit.args[:1]):
         test, x, y = build.cast(uncast(logit.args[0]), BOOL), *logit.args[1:]
         for holds, value, other in ((test, x, y), (build.apply("not", test), y, x)):
             if _number(other) == -math.inf:
                 value, tests = _unmasked(value, scores, depth - 1)
                 return value, [holds, *tests]
-    if depth and _applies(logit, "+"):
+    if depth and applies(logit, "+"):
         (x, of_x), (y, of_y) = (_unmasked(arg, scores, depth - 1) for arg in logit.args)
         return x if _number(y) == 0 else y if _number(x) == 0 else build.apply("+", x, y), [*of_x, *of_y]
     return logit, []
@@ -178,7 +231,7 @@ def is_positive(root: Node) -> bool:
         (isinstance(x, Const) and 1e-6 < x.value < 1e6)
         or (isinstance(x, Extent) and (x.value.op == "var" or x.value.value > 0))
         or (isinstance(x, Cast) and x.dtype.holds(F32))
-        or _applies(x, "*", "/", "sqrt", "rsqrt")
+        or applies(x, "*", "/", "sqrt", "rsqrt")
         for x in nodes
     )
 
@@ -187,9 +240,9 @@ def _reciprocal(node: Node) -> Node:
     return build.apply("/", build.constant(1, node.dtype), node)
 
 
-def _without_division(node: Node) -> Node:
+def without_division(node: Node) -> Node:
     """A division costs more than all the rest of a score's work, and a reciprocal stays within its error."""
-    if _applies(node, "/") and node.dims and is_positive(node.args[1]):
+    if applies(node, "/") and node.dims and is_positive(node.args[1]):
         return build.apply("*", node.args[0], _reciprocal(node.args[1]))
     return node
 
@@ -197,11 +250,11 @@ def _without_division(node: Node) -> Node:
 def _unscaled(logit: Node, scores: Node, keys: Group) -> tuple[Node, Node]:
     """A logit without its outermost factors that are the same for all keys, and their product."""
     factors = []
-    while _applies(logit, "*", "/"):
+    while applies(logit, "*", "/"):
         x, y = logit.args
-        for rest, factor in ((x, y), (y, x))[: 1 + _applies(logit, "*")]:
+        for rest, factor in ((x, y), (y, x))[: 1 + applies(logit, "*")]:
             if not varies(factor, keys) and scores not in walk([factor]):
-                factors.append(factor if _applies(logit, "*") else _reciprocal(factor))
+                factors.append(factor if applies(logit, "*") else _reciprocal(factor))
                 logit = rest
                 break
         else:

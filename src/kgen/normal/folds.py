@@ -14,7 +14,7 @@ NOWHERE = int(S32.largest)  # the position of a search that has found nothing
 
 # `library/reductions.cuh` defines these for the device. No spec can call them.
 DIFFERENCE = Function("difference", "x y", "unfused_difference(x, y)", lambda xp, x, y: x - y)
-_EXP = Function("fast_exp", "x", "fast_exp(x)", lambda xp, x: xp.exp(x))
+FAST_EXP = Function("fast_exp", "x", "fast_exp(x)", lambda xp, x: xp.exp(x))
 _RECIPROCAL = Function("fast_reciprocal", "x", "fast_reciprocal(x)", lambda xp, x: 1 / x)
 
 
@@ -101,7 +101,7 @@ def _softmax(row: _Row) -> Node:
     shifted = apply(DIFFERENCE, x, state["peak"])
     if row.node.reduction.name == "log_softmax":
         return row.members(apply("-", shifted, apply("log", total)), -math.inf)
-    return row.members(apply("*", apply(_EXP, shifted), apply(_RECIPROCAL, total)), 0)
+    return row.members(apply("*", apply(FAST_EXP, shifted), apply(_RECIPROCAL, total)), 0)
 
 
 def _logsumexp(row: _Row) -> Node:
@@ -160,7 +160,7 @@ def in_two_sweeps(roots: Iterable[Node], length: Int) -> tuple[Node, ...]:
             return _total(apply("*", distance, distance))
         if fold.kind == "Exponentials":
             peak = _fold("Greatest", x, value=-math.inf)["value"]
-            return peak if node.name == "peak" else _total(apply(_EXP, apply(DIFFERENCE, x, peak)))
+            return peak if node.name == "peak" else _total(apply(FAST_EXP, apply(DIFFERENCE, x, peak)))
         return node
 
     return rewrite(roots, rule)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kgen.emit.expression import convert
 from kgen.engines.attention.writing import Writer
 from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, tensor_map
-from kgen.normal.attention import Attention
+from kgen.normal.attention import AXES, Scored
 from kgen.normal.contraction import Operand
 from kgen.normal.loops import Access, Affine, Group, Lookup, Loop
 from kgen.symbolic import ZERO, Int
@@ -33,7 +33,7 @@ class Source:
         whole_pieces = [self.axes[1][0].extent.multiple_of(_LEAST_PIECE)] if self.page else []
         return [*map_conditions(self.access, self.axes), *whole_pieces]
 
-    def load(self, writer: Writer, slot: Slot) -> Load:
+    def load(self, writer: Writer[Scored], slot: Slot) -> Load:
         indices, params = writer.indices("batch", "n"), writer.params
         height, (within,) = slot.lines, self.axes[1] or (None,)
         if self.page and within:
@@ -59,13 +59,18 @@ class Source:
         return Load(slot, name, [*batch, inside, *boxes], k_type="Piece", find=find, pieces=slot.lines // height)
 
 
-def sources(form: Attention) -> list[Source]:
-    """Of those of q, k and v that TMA might copy."""
-    operands = ((form.q, form.d, form.m), (form.k, form.d, form.n), (form.v, form.e, form.n))
-    return list(filter(None, (_source(form, *x) for x in operands)))
+def sources(form: Scored) -> list[Source]:
+    """Of those of the operands that TMA might copy."""
+    found = (_source(form, x, *(getattr(form, axis) for axis in AXES[name])) for name, x in form.operands.items())
+    return list(filter(None, found))
 
 
-def _source(form: Attention, operand: Operand, channels: Group, rows: Group) -> Source | None:
+def tma_conditions(form: Scored) -> list[Int]:
+    found = sources(form)
+    return [x for source in found for x in source.conditions] if len(found) == len(form.operands) else [ZERO]
+
+
+def _source(form: Scored, operand: Operand, rows: Group, channels: Group) -> Source | None:
     access = operand.loads.get(operand.value)
     if not access or access.counts or access.dtype != operand.dtype:
         return None

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from kgen.engines.attention.loads import sharing_conditions
+from kgen.engines.attention.parts import key_bytes
 from kgen.engines.attention.ranges import surveyed
-from kgen.engines.attention.softmax import key_bytes
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
-from kgen.model.graph import Apply, Cast, Const, Extent, Node, walk
-from kgen.normal.attention import Attention, varies
+from kgen.model.graph import Apply, Cast, Collective, Const, Extent, Node, walk
+from kgen.normal.attention import Attention, Scored, varies
 from kgen.normal.loops import Access, Group, dims_of, extent_of, format_extents
 from kgen.plan import Tiling
 from kgen.symbolic import ONE, Values, ceil_div
@@ -60,23 +60,27 @@ class Facts:
         return min(ceil_div(self.n, keys * parts), max(1, kept / parts))
 
 
-def facts_of(form: Attention, request: Request) -> Facts:
+def facts_of(form: Scored, request: Request) -> Facts:
     batch, m, n, d, e = (extent_of(group)(request.values) for group in _groups(form))
-    nodes = walk([form.logit], stop=lambda node: node is form.scores or not set(node.dims) & set(dims_of(form.n)))
+    nodes = walk(form.formulas, stop=lambda node: node in form.products or not varies(node, form.n))
     work = sum(2 * x.function.roundoffs - 1 if isinstance(x, Apply) and x.function.roundoffs else 1 for x in nodes)
     kept, edges = _sampled_mask(form, request.values) if form.keep and m and n else ((1.0,), 0)
-    k_bytes, v_bytes = ((x.main.dtype if x.main else x.dtype).bits / 8 for x in (form.k, form.v))
     heads = extent_of(tuple(loop for loop in form.batch if varies(form.k.value, (loop,))))(request.values)
-    cached = d * k_bytes + (0 if request.holds(sharing_conditions(form)) else e * v_bytes)
+    shares = isinstance(form, Attention) and request.holds(sharing_conditions(form))
+    cached = sum(
+        channels * (x.main.dtype if x.main else x.dtype).bits / 8
+        for x, channels in ((form.k, d), (None if shares else form.operands.get("v"), e))
+        if x
+    )
     moved = heads * n * max(kept) * cached + batch * m * (d + e) * form.q.dtype.bytes
     return Facts(request.target, batch, m, n, d, e, kept, edges, work - 1, key_bytes(form), len(surveyed(form)), moved)
 
 
-def _groups(form: Attention) -> tuple[Group, ...]:
+def _groups(form: Scored) -> tuple[Group, ...]:
     return form.batch, form.m, form.n, form.d, form.e
 
 
-def _sampled_mask(form: Attention, values: Values) -> tuple[tuple[float, ...], float]:
+def _sampled_mask(form: Scored, values: Values) -> tuple[tuple[float, ...], float]:
     """Each row's share of keys, and its edges. A test that needs a tensor or a scalar is guessed at."""
     assert form.keep
     positions = {}
@@ -104,9 +108,9 @@ def _sampled_mask(form: Attention, values: Values) -> tuple[tuple[float, ...], f
     return tuple(shares.tolist()), float(np.diff(kept).sum(axis=1).mean()) + is_banded
 
 
-def begin(draft: Draft, form: Attention, engine: str, tile: tuple[int, int], head: tuple[int, int], steps: int) -> None:
+def begin(draft: Draft, form: Scored, engine: str, tile: tuple[int, int], head: tuple[int, int], steps: int) -> None:
     """`tile` is rows by keys, `head` the channels of k and v that it has, and `steps` make its ring wrap around."""
-    draft.label = f"{engine}_{form.v.dtype}_{tile[0]}x{tile[1]}x{head[0]}"
+    draft.label = f"{engine}_{form.operands.get('v', form.k).dtype}_{tile[0]}x{tile[1]}x{head[0]}"
     extents = [extent_of(group) for group in _groups(form)]
     draft.require([*form.conditions, *(x for e in extents for x in (ONE.at_most(e), e.at_most(INDEX_LIMIT)))])
     cuts = [(1, 5), (tile[0], 2 * tile[0] + 1), (tile[1], steps * tile[1] + 1), *((side, side) for side in head)]
@@ -117,7 +121,7 @@ def begin(draft: Draft, form: Attention, engine: str, tile: tuple[int, int], hea
     draft.tilings += [tiling for dims, tiling in tilings.items() if dims]
 
 
-def signature(form: Attention, values: Values) -> str:
+def signature(form: Scored, values: Values) -> str:
     loops = [(letter, loop) for letter, group in zip("bmnde", _groups(form), strict=True) for loop in group]
 
     def tensor(access: Access) -> str:
@@ -126,20 +130,20 @@ def signature(form: Attention, values: Values) -> str:
         return f"{'index' if access.counts else access.dtype}[{order}]{'@' * len(access.lookups)}"
 
     def part(name: str, roots: Iterable[Node], stores: Iterable[Access] = ()) -> str:
-        nodes = walk(roots, stop=(form.scores, form.mixed, form.logsumexp).__contains__)
+        nodes = walk(roots, stop=lambda node: isinstance(node, Collective))
         tensors = [*(form.leaves[x] for x in nodes if x in form.leaves), *stores]
         words = [*map(tensor, tensors), *(x.function.name for x in nodes if isinstance(x, Apply))]
         words += [str(x.value) for x in nodes if isinstance(x, Const) and not x.dtype.is_float]  # a window's width
         return f"{name}={','.join(words)}" if words else ""
 
-    outputs = (*form.outputs, *form.row_outputs)
+    kind, formula = ("attention", "logit") if isinstance(form, Attention) else ("weighted", "weights")
     parts = [
-        "attention " + "x".join(map(functools.partial(format_extents, values=values), _groups(form))),
-        *(part(name, [x.value]) for name, x in (("q", form.q), ("k", form.k), ("v", form.v))),
-        f"in={form.k.dtype},{form.v.dtype}",
-        part("logit", [form.logit]),
+        f"{kind} " + "x".join(map(functools.partial(format_extents, values=values), _groups(form))),
+        *(part(name, [x.value]) for name, x in form.operands.items()),
+        "in=" + ",".join(str(x.dtype) for name, x in form.operands.items() if name in "kv"),
+        part(formula, form.formulas),
         part("keep", filter(None, [form.keep])),
-        part("out", (node for node, _ in outputs), (access for _, access in outputs)),
+        part("out", (node for node, _ in form.stores), (access for _, access in form.stores)),
         *sorted(form.math),
     ]
     return " ".join(filter(None, parts))

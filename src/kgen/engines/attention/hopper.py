@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from kgen.emit.vectors import run_conditions
 from kgen.engines import cost
-from kgen.engines.attention.boxes import sources
+from kgen.engines.attention.boxes import sources, tma_conditions
 from kgen.engines.attention.facts import Facts, begin, facts_of
 from kgen.engines.attention.lowering import AttentionCode, Shared
 from kgen.engines.attention.order import longest_first
@@ -22,7 +22,7 @@ from kgen.engines.pipeline.tma import Slot
 from kgen.engines.schedule import YES_NO, Answers, Engine, Knobs, Rejection, Request
 from kgen.normal.attention import Attention
 from kgen.normal.loops import extent_of, innermost
-from kgen.symbolic import ZERO, Int, ceil_div, round_up
+from kgen.symbolic import Int, ceil_div, round_up
 from kgen.tables.dtypes import BF16, F16, F32
 from kgen.tables.matrix import WarpgroupInstruction
 
@@ -102,11 +102,6 @@ class _Code(PipelineCode, AttentionCode):
     mix: str
 
 
-def _conditions(form: Attention) -> list[Int]:
-    found = sources(form)
-    return [x for source in found for x in source.conditions] if len(found) == 3 else [ZERO]
-
-
 def _output(form: Attention) -> Output:
     return Output(form.outputs[0][1], form.batch, form.m, form.e)
 
@@ -136,7 +131,7 @@ def _refusal(form: Attention, facts: Facts, request: Request) -> str | None:
         return "it multiplies f16 or bf16"
     if not all((facts.batch, facts.m, facts.n, facts.d, facts.e)) or max(facts.d, facts.e) > _LARGEST_SIDE:
         return f"it takes heads of 1 to {_LARGEST_SIDE} channels, and no empty tensor"
-    if not request.holds(_conditions(form)):
+    if not request.holds(tma_conditions(form)):
         return "TMA cannot copy q, k and v as they lie"
     return None
 
@@ -231,7 +226,7 @@ def _terms(blocking: _Blocking, store: Store) -> dict[str, float]:
 def _lower(blocking: _Blocking, store: Store, draft: Draft) -> None:
     form, (depth, width), rows, keys = blocking.form, blocking.head, blocking.rows, blocking.keys
     begin(draft, form, "flash", (rows, keys), blocking.head, blocking.parts * blocking.stages + 1)
-    draft.require([*_conditions(form), extent_of(form.d).at_most(depth), extent_of(form.e).at_most(width)])
+    draft.require([*tma_conditions(form), extent_of(form.d).at_most(depth), extent_of(form.e).at_most(width)])
     draft.require(_pairs(form) if store.width == 2 else [])
     shared = Shared.begin(draft, form, (rows, keys), blocking.parts)
     writer, feeds = shared.writer, sources(form)

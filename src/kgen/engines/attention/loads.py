@@ -6,8 +6,7 @@ from kgen.emit.expression import vector_code
 from kgen.emit.vectors import run_conditions, widest_run
 from kgen.engines.attention.writing import Writer
 from kgen.model import build
-from kgen.normal.attention import Attention
-from kgen.normal.contraction import Operand
+from kgen.normal.attention import AXES, Attention, Scored
 from kgen.normal.loops import Access, Group, innermost
 from kgen.symbolic import ZERO, Int
 from kgen.tables.dtypes import DType
@@ -15,7 +14,6 @@ from kgen.tables.targets import Target
 
 _COPY_BYTES = 16
 _LINE_BYTES = 128  # that neighbouring threads read of one row
-_AXES = {"q": "md", "k": "nd", "v": "ne"}
 
 
 @dataclass(frozen=True)
@@ -32,13 +30,13 @@ class Load:
     lines: list[str]  # the body of `find_<name>` if it copies, and else of `read_<name>`
 
 
-def _channels(form: Attention, name: str) -> Group:
-    return form.e if name == "v" else form.d
+def _channels(form: Scored, name: str) -> Group:
+    return form.e if AXES[name][1] == "e" else form.d
 
 
-def copy_conditions(form: Attention, name: str, dtype: DType, target: Target) -> list[Int]:
+def copy_conditions(form: Scored, name: str, dtype: DType, target: Target) -> list[Int]:
     """When each row is one aligned run in memory, of the type that is multiplied."""
-    operand: Operand = getattr(form, name)
+    operand = form.operands[name]
     access, channels = operand.loads.get(operand.value), _channels(form, name)
     if not target.has("cp_async") or not access or access.counts or access.dtype != dtype or len(channels) != 1:
         return [ZERO]
@@ -61,9 +59,9 @@ def sharing_conditions(form: Attention) -> list[Int]:
     return [*same, form.e[0].extent.at_most(form.d[0].extent)]
 
 
-def load(writer: Writer, name: str, dtype: DType, rows: int, columns: int) -> Load:
+def load(writer: Writer[Scored], name: str, dtype: DType, rows: int, columns: int) -> Load:
     form, draft = writer.form, writer.draft
-    operand: Operand = getattr(form, name)
+    operand = form.operands[name]
     if copies := draft.assume(copy_conditions(form, name, dtype, draft.target)):
         run, lines = _COPY_BYTES // dtype.bytes, _find(writer, name, operand.loads[operand.value])
     else:
@@ -71,17 +69,17 @@ def load(writer: Writer, name: str, dtype: DType, rows: int, columns: int) -> Lo
         run = min(16, widest_run(draft.assume, operand.main, operand.loads.values(), along))
         # By way of the accumulator's type, from which narrow floats convert two at a time.
         value = operand.value if operand.value.dtype == dtype else build.cast(operand.value, form.accumulator)
-        lines, names = writer.vectors(writer.indices("batch", *_AXES[name]), [operand.value], {}, run=(along, run))
+        lines, names = writer.vectors(writer.indices("batch", *AXES[name]), [operand.value], {}, run=(along, run))
         lines += [*vector_code({"y": build.cast(value, dtype)}, names, run, writer.params), "return y;"]
     across = min(32, _LINE_BYTES // (run * (operand.main.dtype if operand.main else dtype).bytes))
     while across >= 2 * columns // run:
         across //= 2
     may_miss = any(access.lookups for access in operand.loads.values())
-    return Load(name, dtype, _AXES[name], rows, columns, run, across, copies, may_miss, lines)
+    return Load(name, dtype, AXES[name], rows, columns, run, across, copies, may_miss, lines)
 
 
-def _find(writer: Writer, name: str, access: Access) -> list[str]:
-    row = _AXES[name][0]
+def _find(writer: Writer[Scored], name: str, access: Access) -> list[str]:
+    row = AXES[name][0]
     indices, params = writer.indices("batch", row), writer.params
     start = replace(access, offset=access.base or access.offset, lookups=(), base=None)
     lines, positions = writer.positions(indices, access.lookups, [start])

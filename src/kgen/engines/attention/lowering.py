@@ -27,7 +27,7 @@ class AttentionCode:
 
 @dataclass(frozen=True)
 class Shared:
-    writer: Writer  # of the main kernel
+    writer: Writer[Attention]  # of the main kernel
     surveys: dict[Node, Survey]
     parts: int
     partials: Partials | None

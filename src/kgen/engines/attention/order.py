@@ -6,7 +6,7 @@ from kgen.engines.attention.facts import Facts
 from kgen.engines.attention.writing import Writer
 from kgen.engines.pipeline.kernel import hop_of
 from kgen.engines.pipeline.order import TileOrder
-from kgen.normal.attention import varies
+from kgen.normal.attention import Scored, varies
 from kgen.normal.loops import extent_of
 from kgen.symbolic import ceil_div, maximum
 
@@ -21,7 +21,7 @@ class LongestFirst(TileOrder):
     last_first: bool
 
 
-def longest_first(writer: Writer, facts: Facts, rows: int, parts: int, resident: int) -> LongestFirst:
+def longest_first(writer: Writer[Scored], facts: Facts, rows: int, parts: int, resident: int) -> LongestFirst:
     form, params = writer.form, writer.params
     batch, tiles = extent_of(form.batch) * parts, ceil_div(extent_of(form.m), rows)
     is_uneven = form.keep is not None and varies(form.keep, form.m)

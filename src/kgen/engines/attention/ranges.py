@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kgen.engines.attention.writing import Writer, outermost
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.model.graph import Apply, Cast, Node, walk
-from kgen.normal.attention import Attention, varies
+from kgen.normal.attention import Scored, varies
 from kgen.normal.loops import Access, Group, Loop, dense_access, extent_of
 from kgen.symbolic import ONE, ZERO, ceil_div
 from kgen.tables.dtypes import BOOL, S64
@@ -58,7 +58,7 @@ class _SurveyCode(KernelCode):
     address: str
 
 
-def _is_surveyed(form: Attention, node: Node) -> bool:
+def _is_surveyed(form: Scored, node: Node) -> bool:
     """Only where that costs about as much as reading it once."""
     axes = [group for group in (form.m, form.n) if varies(node, group)]
     loads = [x for x in walk([node]) if x in form.leaves and not form.leaves[x].counts]
@@ -66,15 +66,15 @@ def _is_surveyed(form: Attention, node: Node) -> bool:
     return bool(axes) and not node.dtype.is_float and any(len(axes) == 1 or form.leaves[x].is_affine for x in whole)
 
 
-def surveyed(form: Attention) -> list[Node]:
+def surveyed(form: Scored) -> list[Node]:
     return outermost(filter(None, [form.keep]), lambda node: _is_surveyed(form, node))
 
 
-def launch_surveys(draft: Draft, form: Attention, tile: tuple[int, int]) -> dict[Node, Survey]:
+def launch_surveys(draft: Draft, form: Scored, tile: tuple[int, int]) -> dict[Node, Survey]:
     return {node: _launch_survey(draft, form, node, tile) for node in surveyed(form)}
 
 
-def _launch_survey(draft: Draft, form: Attention, node: Node, tile: tuple[int, int]) -> Survey:
+def _launch_survey(draft: Draft, form: Scored, node: Node, tile: tuple[int, int]) -> Survey:
     axes = {name: side for name, side in zip("mn", tile, strict=True) if varies(node, getattr(form, name))}
     tiles: dict[str, Group] = {"m_tile": (), "n_tile": ()}
     tiles |= {f"{name}_tile": (Loop(ceil_div(extent_of(getattr(form, name)), side)),) for name, side in axes.items()}
@@ -98,7 +98,7 @@ def _launch_survey(draft: Draft, form: Attention, node: Node, tile: tuple[int, i
     return Survey(table, tiles)
 
 
-def range_code(writer: Writer, surveys: dict[Node, Survey]) -> list[str]:
+def range_code(writer: Writer[Scored], surveys: dict[Node, Survey]) -> list[str]:
     """The body of `range_of_mask(p, batch, m_tile, n_tile, first_m, last_m, first_n, last_n)`."""
     form = writer.form
     if not form.keep:
@@ -145,7 +145,7 @@ def _held(value: str, node: Node) -> str:
     return value if node.dtype in (BOOL, S64) else f"held_in({value}, {node.dtype.lowest}ll, {node.dtype.largest}ll)"
 
 
-def _loop_ranges(writer: Writer, name: str, found: dict[Loop, str]) -> list[str]:
+def _loop_ranges(writer: Writer[Scored], name: str, found: dict[Loop, str]) -> list[str]:
     """An inner loop runs through all its values unless the outer ones stand still."""
     group = getattr(writer.form, name)
     ends = writer.indices(**{f"first_{name}": group}), writer.indices(**{f"last_{name}": group})

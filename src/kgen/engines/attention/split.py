@@ -8,7 +8,7 @@ from kgen.engines.attention.facts import Facts
 from kgen.engines.attention.softmax import EpilogueCode, epilogue_code
 from kgen.engines.attention.writing import Writer
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
-from kgen.normal.attention import Attention
+from kgen.normal.attention import Attention, Scored
 from kgen.normal.loops import Access, Group, Loop, dense_access, extent_of
 from kgen.symbolic import ceil_div, lift
 
@@ -23,7 +23,7 @@ class Partials:
     sums: Access
     weights: Access
 
-    def addresses(self, writer: Writer, writable: bool) -> dict[str, str]:
+    def addresses(self, writer: Writer[Scored], writable: bool) -> dict[str, str]:
         indices = Indices(writer.params, self.groups)
         return {name: indices.address(name, getattr(self, name), writable) for name in ("sums", "weights")}
 

@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from kgen.emit.addressing import Indices
-from kgen.emit.expression import scalar_code
+from kgen.emit.expression import scalar_code, vector_code
 from kgen.emit.params import Params
-from kgen.emit.vectors import load_text
+from kgen.emit.vectors import load_text, store_text
 from kgen.engines.draft import Draft
 from kgen.model.graph import Node, walk
-from kgen.normal.attention import Attention
-from kgen.normal.loops import Access, Group, Lookup, Loop, extent_of
+from kgen.normal.attention import Scored
+from kgen.normal.loops import Access, Group, Lookup, Loop, extent_of, innermost
+
+Form = TypeVar("Form", bound=Scored, covariant=True)
 
 
 @dataclass(frozen=True)
-class Writer:
+class Writer(Generic[Form]):
     """For one kernel. A function's flat indices are called as the form's groups are: batch, m, n, d and e."""
 
     draft: Draft
     params: Params
-    form: Attention
+    form: Form
 
     def indices(self, *names: str, **others: Group) -> Indices:
         return Indices(self.params, {name: getattr(self.form, name) for name in names} | others)
@@ -63,6 +66,25 @@ class Writer:
     def function(self, indices: Indices, root: Node, known: Mapping[Node, str]) -> list[str]:
         lines, (value,) = self.scalars(indices, [root], known)
         return [*lines, f"return {value};"]
+
+    def finish(
+        self,
+        outputs: Sequence[tuple[Node, Access]],
+        known: Mapping[Node, str],
+        channels: str = "",
+        width: int = 1,
+        stores: bool = True,
+    ) -> list[str]:
+        """Statements that work out a run of each output along some channels. The first is called `y`."""
+        along = innermost(getattr(self.form, channels)) if channels else None
+        results = {f"y{number or ''}": node for number, (node, _) in enumerate(outputs)}
+        written = [access for _, access in outputs if stores]
+        indices = self.indices("batch", "m", *channels)
+        lines, names = self.vectors(indices, results.values(), known, run=(along, width), also=written)
+        lines += vector_code(results, {**known, **names}, width, self.params)
+        for name, access in zip(results, written, strict=False):
+            lines.append(store_text(self.draft.assume, indices, name, access, along, width, name))
+        return lines
 
 
 def outermost(roots: Iterable[Node], accepts: Callable[[Node], bool], ends: Iterable[Node] = ()) -> list[Node]:
