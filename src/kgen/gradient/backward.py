@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.errors import Error, Unsupported, suggest
-from kgen.gradient.broadcasts import ZERO, fitted, is_zero, joined
+from kgen.gradient.attention import rules_of
+from kgen.gradient.broadcasts import ZERO, added, fitted, is_zero, joined
 from kgen.gradient.rules import RULES, Step
 from kgen.lang.checker import check_family
 from kgen.lang.writer import unused_name, write
@@ -152,14 +153,16 @@ class _Walker:
                 g = build.cast(load(given[tensor.name]), tensor.dtype.work)
                 terms[result].append(fitted(g, tensor.dims, result))
         found: dict[str, list[Node]] = defaultdict(list)
+        known, own_rules = dict[Node, Node](), rules_of(program)
         for node in (node for node in reversed(program.nodes) if node in varying and terms[node]):
-            g = joined("+", terms[node])
+            g = known[node] = added(terms[node])
             if isinstance(node, Load):
                 found[node.tensor].append(self._as_declared(g, node))
             elif node in program.labels and not isinstance(uncast(g), Load):
                 self.labels.setdefault(g, f"d{program.labels[node]}")
             for place, arg in enumerate(node.args):
-                if arg in varying and not is_zero(term := RULES[type(node)](node, Step(g, place, self.twin))):
+                rule = own_rules.get(node) or RULES[type(node)]
+                if arg in varying and not is_zero(term := rule(node, Step(g, place, self.twin, known))):
                     terms[arg].append(build.cast(term, arg.dtype.work))
         return {name: joined("+", found[name] or [ZERO]) for name in wanted}
 

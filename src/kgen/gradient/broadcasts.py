@@ -1,7 +1,7 @@
 """A gradient may lack dimensions that its value has. It is then the same all along them."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kgen.model import build
 from kgen.model.build import apply, cast, extent, index
@@ -57,6 +57,14 @@ def unmasked(g: Node) -> tuple[Node, list[Node]]:
         tests.insert(0, uncast(g.args[0]))
         g = g.args[1]
     return g, tests
+
+
+def added(terms: Sequence[Node]) -> Node:
+    """A mask that all of them have stays outermost."""
+    values, tests = zip(*map(unmasked, terms), strict=True)
+    if len(terms) > 1 and all(own == tests[0] for own in tests):
+        return functools.reduce(masked, tests[0], joined("+", values))
+    return joined("+", terms)
 
 
 def is_zero(node: Node) -> bool:

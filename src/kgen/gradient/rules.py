@@ -32,6 +32,7 @@ class Step:
     g: Node
     place: int  # of the argument
     twin: Twin
+    known: Mapping[Node, Node]  # the gradients of the values that come after it
 
 
 def _apply(node: graph.Apply, step: Step) -> Node:

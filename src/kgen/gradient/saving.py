@@ -1,12 +1,14 @@
 """Chooses what a forward pass keeps for its backward pass, which works out the rest again.
 
 An output is at hand, and costs nothing. A product's result is stored if that is quicker than a second product.
+The logsumexp of a product that is not stored is itself stored, since it is small.
 """
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kgen.gradient.attention import chains
 from kgen.gradient.backward import checked, derive, load
 from kgen.gradient.formulas import EXTREMES
 from kgen.gradient.rules import rounded_type
@@ -16,6 +18,7 @@ from kgen.model.graph import Apply, Cast, Collective, Node, Product, Reduce, Top
 from kgen.model.program import Program, Tensor
 from kgen.model.syntax import Axis
 from kgen.symbolic import Values
+from kgen.tables.dtypes import DType
 from kgen.tables.targets import Target
 
 
@@ -36,7 +39,12 @@ def worth_storing(program: Program, sizes: Values, target: Target) -> tuple[bool
     def elements(node: Node) -> int:
         return math.prod(sizes[dim] for dim in node.dims)
 
+    # Attention's scores grow with the square of the length, and its result would take two products to repeat.
+    settled = {node: node is x.mixed for x in chains(program) for node in (x.scores, x.mixed)}
+
     def is_worth(node: Product) -> bool:
+        if node in settled:
+            return settled[node]
         width = rounded_type(node).bytes
         rate = target.tensor_flops_per_us if width < 4 else target.fma_flops_per_us
         # A stored element is written and read. In that time the chip could sum this many terms.
@@ -56,14 +64,22 @@ def saving(program: Program, wanted: Sequence[str], storing: Sequence[bool]) -> 
     saved = {x: build.cast(y, x.dtype) for result, y in outputs.items() for x in _unrounded(result) if x not in exact}
     saved |= outputs
     stored: dict[Tensor, Node] = {}
+
+    def needed(values: Sequence[Node]) -> list[Node]:
+        return [node for node in walk(values, stop=saved.__contains__) if node not in saved]
+
+    def store(value: Node, dtype: DType) -> None:
+        name = unused_name(f"saved{len(stored)}", [*program.tensors, *(s.name for s in program.scalars)])
+        tensor = Tensor(name, dtype, _layout(program, value))
+        stored[tensor], saved[value] = build.cast(value, dtype), build.cast(load(tensor), value.dtype)
+
     for product, is_worth in reversed(list(zip(program.products, storing, strict=True))):
-        needed = [node for node in walk(roots, stop=saved.__contains__) if node not in saved]
-        if is_worth and product in needed:
-            value = _last_gate(program, product, needed, roots)
-            dtype = rounded_type(product) if value.dtype == product.dtype and value not in exact else value.dtype
-            name = unused_name(f"saved{len(stored)}", [*program.tensors, *(s.name for s in program.scalars)])
-            tensor = Tensor(name, dtype, _layout(program, value))
-            stored[tensor], saved[value] = build.cast(value, dtype), build.cast(load(tensor), value.dtype)
+        if is_worth and product in (nodes := needed(roots)):
+            value = _last_gate(program, product, nodes, roots)
+            store(value, rounded_type(product) if value.dtype == product.dtype and value not in exact else value.dtype)
+    for total in filter(_is_logsumexp, needed(roots)):
+        if any(isinstance(node, Product) for node in needed([total])):
+            store(total, total.dtype)
     if not stored:
         return Saving(program, program, saved)
     forward = replace(program, outputs=(*program.outputs, *stored), results=(*program.results, *stored.values()))
@@ -96,6 +112,10 @@ def _chooses(node: Node) -> bool:
 
 def _is_extreme(node: Node) -> bool:
     return isinstance(node, Reduce) and node.reduction.name in EXTREMES
+
+
+def _is_logsumexp(node: Node) -> bool:
+    return isinstance(node, Reduce) and node.reduction.name == "logsumexp"
 
 
 def _last_gate(program: Program, product: Product, needed: Sequence[Node], roots: Sequence[Node]) -> Node:

@@ -27,6 +27,7 @@ from kgen.model.graph import (
 )
 from kgen.model.program import Program
 from kgen.normal.precision import narrowed_operands, scaled_operands
+from kgen.normal.repeats import repeating
 from kgen.symbolic import Values, total, var
 from kgen.tables.dtypes import S32, S64
 
@@ -37,12 +38,17 @@ _MOST_COPIED_NODES = 120
 def expansions(program: Program, sizes: Values) -> list[Program]:
     """A pick of a product or a reduction reads its stored result. In a second form it computes only what it picks.
 
-    Likewise a sum of scaled products is as it was written, or else one product.
+    Likewise a sum of scaled products is as it was written, or else one product; and scores are shared, or repeated.
     """
     lowered = _rewritten(program, lambda node: _LOWERINGS[type(node)](node) if type(node) in _LOWERINGS else node)
     forms = [_rewritten(lowered, _Picker(program, sizes, enters).rule) for enters in (False, True)]
     forms += [_rewritten(form, scaled_operands) for form in forms]
-    return [_rewritten(form, narrowed_operands) for form in {form.results: form for form in forms}.values()]
+    forms = [_rewritten(form, narrowed_operands) for form in _distinct(forms)]
+    return _distinct([*forms, *(_rewritten(form, repeating(sizes)) for form in forms)])
+
+
+def _distinct(forms: list[Program]) -> list[Program]:
+    return list({form.results: form for form in forms}.values())
 
 
 def _rewritten(program: Program, rule: Callable[[Node], Node]) -> Program:

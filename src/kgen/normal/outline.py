@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from kgen.model.graph import Apply, Cast, Collective, Dims, Node, Pick, Reduce, uncast, walk
 from kgen.model.program import Program, Tensor
+from kgen.normal.repeats import copies_last
 from kgen.symbolic import Values
 
 
@@ -29,7 +30,7 @@ class Claim:
 class Outline:
     def __init__(self, program: Program, sizes: Values) -> None:
         self.program, self.sizes = program, sizes
-        self.anchors = [x for x in program.nodes if isinstance(x, Collective) and not isinstance(x, Reduce)]
+        self.anchors = copies_last(x for x in program.nodes if isinstance(x, Collective) and not isinstance(x, Reduce))
         self.outputs: dict[Tensor, Node] = dict(zip(program.outputs, program.results, strict=True))
         self._latest: dict[Node, int] = {}  # the place of the last anchor that a node depends on
         places: dict[Node, int] = {anchor: place for place, anchor in enumerate(self.anchors)}

@@ -20,6 +20,7 @@ class Cover:
     regions: tuple[Region, ...]
     temporaries: Mapping[Tensor, Node]  # what goes through the workspace, with the value that each holds
     fuses: bool
+    insists: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def saved_name(output: str) -> str:
 
 
 def cut(outline: Outline, claims: Sequence[tuple[str, Claim]]) -> Cover:
-    """`claims` come with their shapes' names, in the order of their first anchors."""
+    """`claims` come with their shapes' names, each after those whose results it reads."""
     saved: list[Tensor] = []
     while True:
         cutter = _Cutter(outline, saved)
@@ -59,7 +60,8 @@ def cut(outline: Outline, claims: Sequence[tuple[str, Claim]]) -> Cover:
             for shape, claim in claims:
                 cutter.add_claim(shape, claim)
             cutter.add_nests(dict(cutter.pending))
-            return Cover(tuple(cutter.regions), cutter.temporaries, any(claim.fuses for _, claim in claims))
+            fuses, insists = any(x.fuses for _, x in claims), any(x.insists for _, x in claims)
+            return Cover(tuple(cutter.regions), cutter.temporaries, fuses, insists)
 
 
 class _Cutter:

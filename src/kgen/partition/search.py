@@ -14,7 +14,7 @@ from kgen.engines.select import Survey, has_knobs, signature, survey
 from kgen.engines.shapes import SHAPES
 from kgen.engines.tuning import Entry, StaleTuningWarning, look_up, look_up_whole
 from kgen.errors import Unsupported
-from kgen.model.graph import Collective, Node, Reduce
+from kgen.model.graph import Collective, Node, Reduce, walk
 from kgen.model.program import Program
 from kgen.normal.expansion import expansions
 from kgen.normal.outline import Claim, Outline
@@ -116,7 +116,12 @@ class Search:
         covers = [cover for outline, offers in self._forms for cover in self._best_cover(outline, offers, pins)]
         if not covers:
             raise Unsupported(f"schedule {FUSE}=yes is refused: no engine on {self._target.name} fuses this kernel")
-        return covers[0] if len(covers) == 1 else min(covers, key=lambda cover: self._estimate_us(cover, pins))
+
+        def rank(cover: Cover) -> tuple[bool, float]:
+            estimate_us = self._estimate_us(cover, pins)
+            return not (cover.insists and estimate_us < _REFUSED_US), estimate_us
+
+        return covers[0] if len(covers) == 1 else min(covers, key=rank)
 
     def _best_cover(self, outline: Outline, every: _Offers, pins: Knobs) -> Iterator[Cover]:
         wanted = pins.get(FUSE)
@@ -173,7 +178,23 @@ def _cut(outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _O
         shape, claim = (every or offers)[anchor][0] if claim.owned & owned else (shape, claim)
         claims[claim.runs_at or anchor] = shape, claim
         owned |= claim.owned
-    return cut(outline, [claims[anchor] for anchor in outline.anchors if anchor in claims])
+    return cut(outline, _in_order([claims[anchor] for anchor in outline.anchors if anchor in claims]))
+
+
+def _in_order(claims: list[tuple[str, Claim]]) -> list[tuple[str, Claim]]:
+    """A claim goes ahead of any that reads what it owns, as attention does for its logsumexp."""
+    owners = {node: place for place, (_, claim) in enumerate(claims) for node in claim.owned}
+    seen: set[int] = set()
+
+    def placed(place: int) -> Iterator[tuple[str, Claim]]:
+        if place not in seen:
+            seen.add(place)
+            reached = walk(claims[place][1].stores, stop=lambda node: owners.get(node, place) != place)
+            for other in sorted({owners.get(node, place) for node in reached}):
+                yield from placed(other)
+            yield claims[place]
+
+    return [pair for place in range(len(claims)) for pair in placed(place)]
 
 
 def _warn_stale(entry: Entry, refusal: Unsupported) -> None:

@@ -1,12 +1,15 @@
-"""The region that attention takes round its first product."""
+"""The regions that attention, and weighted sums, take round their first product."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from kgen.model.graph import Collective, Load, Node, Pick, uncast, walk
+from kgen.model.graph import Load, Node, Pick, uncast, walk
 from kgen.normal.attention import Chain, chain_to
 from kgen.normal.outline import Claim, Outline, is_direct, storable
+from kgen.normal.repeats import Repeated, Weighing, is_foreign, weighing_of
+from kgen.normal.weighted import roles_of
 
 # Past both this many scores and this multiple of the operands' elements, memory matters more than time.
 _MOST_STORED_SCORES, _MOST_GROWTH = 1 << 24, 4
@@ -19,35 +22,69 @@ def claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
 
 
 def _claims(outline: Outline, chain: Chain) -> Iterator[Claim]:
-    scores, operands = chain.scores, (chain.q, chain.k, chain.v)
     sources = [chain.mixed, *({chain.logsumexp} & set(outline.program.nodes))]
-    stores = outline.handed(outline.epilogue(chain.mixed, sources), sources)
-    owned = frozenset([scores, chain.softmax, *sources])
-    inside = walk(stores, stop=lambda node: isinstance(node, Collective | Pick) and node not in owned)
-    # The scores never reach memory, so nothing but the logits may need them.
-    others = [chain.v, *chain.softmax.args[1:]]
-    others += [x for x in inside if isinstance(x, Collective | Pick) and x not in owned]
-    between = outline.anchors[outline.anchors.index(scores) + 1 : outline.anchors.index(chain.mixed)]
-    others += [x for anchor in between for x in outline.epilogue(anchor, [anchor])]
-    leaks = scores in walk(others) or scores in walk(stores, stop=sources.__contains__)
-    if leaks or outline.needs([scores], stores) or chain.mixed not in inside:
+    epilogue, stores = outline.epilogue(chain.mixed, sources), list[Node]()
+    for source in sources:
+        stores += [x for x in outline.handed(epilogue, [source], known=stores) if x not in stores]
+    owned = frozenset([chain.scores, chain.softmax, *sources])
+    if _leaks(outline, [chain.scores], sources, owned, stores, [chain.v, *chain.softmax.args[1:]]):
         return
+    channels = [dim for dim in chain.mixed.dims if dim not in chain.softmax.dims]
+    order = (*(dim for dim in (*chain.q.dims, *chain.mixed.dims) if dim in chain.softmax.dims), *channels)
+    claim = Claim(owned, tuple(stores), order=order, fuses=True, runs_at=chain.mixed)
+    yield from _reading(outline, claim, (chain.q, chain.k, chain.v), chain.softmax)
 
+
+def weighted_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+    if not (sums := sums_at(outline, anchor)):
+        return
+    roles, first, sources = roles_of(sums), sums[0], [one.mixed for one in sums]
+    is_alike = all({*x.weights.dims} == {*first.weights.dims} and {*x.mixed.over} == {*first.mixed.over} for x in sums)
+    if not is_alike or max(len(roles.passing), len(sums)) > 2:
+        return
+    stores = [x for mixed in sources for x in outline.handed(outline.epilogue(first.mixed, [mixed]), [mixed])]
+    owned, operands = frozenset([*roles.scores, *sources]), (*roles.held, *roles.passing)
+    if not _leaks(outline, roles.scores, sources, owned, stores, operands):
+        rows = (dim for dim in (*roles.held[0].dims, *first.mixed.dims) if dim in first.weights.dims)
+        claim = Claim(owned, tuple(stores), order=tuple(rows), fuses=True, runs_at=first.mixed)
+        yield from _reading(outline, claim, operands, first.weights)
+
+
+def sums_at(outline: Outline, anchor: Node) -> list[Weighing]:
+    """Those that share their copies of the scores, if this is the first of the copies."""
+    if not isinstance(anchor, Repeated):
+        return []
+    every = list(filter(None, map(weighing_of, outline.anchors)))
+    scores = {x for one in every if anchor in one.scores for x in one.scores}
+    sums = [one for one in every if scores.intersection(one.scores)]
+    return sums if sums and next(x for x in outline.anchors if x in roles_of(sums).scores) is anchor else []
+
+
+def _leaks(
+    outline: Outline,
+    scores: Sequence[Node],
+    sources: Sequence[Node],
+    owned: frozenset[Node],
+    stores: Sequence[Node],
+    others: Iterable[Node],
+) -> bool:
+    """The scores never reach memory, so nothing may need them but the sources, of which the first is a product."""
+    inside = walk(stores, stop=lambda node: is_foreign(node) and node not in owned)
+    needed, later = set(walk(stores)) - owned, itertools.dropwhile(lambda x: x not in scores, outline.anchors)
+    others = [*others, *(x for x in inside if is_foreign(x) and x not in owned)]
+    others += [x for anchor in later if anchor in needed for x in outline.epilogue(anchor, [anchor])]
+    reached = {*walk(others), *walk(stores, stop=sources.__contains__)}
+    return not reached.isdisjoint(scores) or outline.needs(scores, stores) or sources[0] not in inside
+
+
+def _reading(outline: Outline, claim: Claim, operands: Sequence[Node], weights: Node) -> Iterator[Claim]:
     def elements(node: Node) -> int:
         return math.prod(outline.sizes[dim] for dim in node.dims)
 
-    channels = [dim for dim in chain.mixed.dims if dim not in chain.softmax.dims]
-    claim = Claim(
-        owned,
-        tuple(stores),
-        tuple(storable(x) for x in operands if not is_direct(uncast(x))),
-        (*(dim for dim in (*chain.q.dims, *chain.mixed.dims) if dim in chain.softmax.dims), *channels),
-        fuses=True,
-        runs_at=chain.mixed,
-        insists=elements(chain.softmax) > max(_MOST_STORED_SCORES, _MOST_GROWTH * sum(map(elements, operands))),
-    )
-    yield claim
+    insists = elements(weights) > max(_MOST_STORED_SCORES, _MOST_GROWTH * sum(map(elements, operands)))
+    reads = tuple(storable(x) for x in operands if not is_direct(uncast(x)))
+    yield replace(claim, reads=reads, insists=insists)
     # TMA copies an operand as it is, so one that is worked out may be better stored first.
     computed = tuple(storable(x) for x in operands if not isinstance(uncast(x), Load | Pick))
-    if computed != claim.reads:
-        yield replace(claim, reads=computed)
+    if computed != reads:
+        yield replace(claim, reads=computed, insists=insists)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kgen.engines.attention.loads import sharing_conditions
-from kgen.engines.attention.parts import key_bytes
+from kgen.engines.attention.parts import key_bytes, key_parts
 from kgen.engines.attention.ranges import surveyed
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
@@ -62,8 +62,6 @@ class Facts:
 
 def facts_of(form: Scored, request: Request) -> Facts:
     batch, m, n, d, e = (extent_of(group)(request.values) for group in _groups(form))
-    nodes = walk(form.formulas, stop=lambda node: node in form.products or not varies(node, form.n))
-    work = sum(2 * x.function.roundoffs - 1 if isinstance(x, Apply) and x.function.roundoffs else 1 for x in nodes)
     kept, edges = _sampled_mask(form, request.values) if form.keep and m and n else ((1.0,), 0)
     heads = extent_of(tuple(loop for loop in form.batch if varies(form.k.value, (loop,))))(request.values)
     shares = isinstance(form, Attention) and request.holds(sharing_conditions(form))
@@ -73,7 +71,22 @@ def facts_of(form: Scored, request: Request) -> Facts:
         if x
     )
     moved = heads * n * max(kept) * cached + batch * m * (d + e) * form.q.dtype.bytes
-    return Facts(request.target, batch, m, n, d, e, kept, edges, work - 1, key_bytes(form), len(surveyed(form)), moved)
+    counts = _work(form), key_bytes(form), len(surveyed(form))
+    return Facts(request.target, batch, m, n, d, e, kept, edges, *counts, moved)
+
+
+def _work(form: Scored) -> float:
+    """The forward kernels' costs were fitted to a count that includes the parts that a score is given."""
+
+    def is_given(node: Node) -> bool:
+        return node in given or not varies(node, form.n)
+
+    def count(nodes: Iterable[Node]) -> float:
+        return sum(2 * x.function.roundoffs - 1 if isinstance(x, Apply) and x.function.roundoffs else 1 for x in nodes)
+
+    given = [*form.products, *([] if isinstance(form, Attention) else key_parts(form))]
+    nodes = walk(form.formulas, stop=is_given)
+    return count(nodes) - 1 if isinstance(form, Attention) else count(x for x in nodes if not is_given(x))
 
 
 def _groups(form: Scored) -> tuple[Group, ...]:

@@ -1,0 +1,1 @@
+"""Weighted sums, such as the gradients of attention. No softmax runs in them, since its sums are known."""
