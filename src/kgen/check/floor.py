@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kgen.check.kept import beneath_casts, kept_share
 from kgen.model.graph import Apply, Cast, Load, Node, Pick, Product, Reduce, Scatter, uncast
 from kgen.model.program import Program, Tensor
+from kgen.normal.grouping import grouping_of
 from kgen.normal.precision import operand_types
 from kgen.symbolic import Values
 from kgen.tables.targets import Target
@@ -36,7 +37,10 @@ def work_of(program: Program, sizes: Values, target: Target, in_halves: Collecti
         round((min(1, read[name]) + written.get(tensor, 0)) * _count(tensor.dims, sizes)) * tensor.dtype.bits
         for name, tensor in program.tensors.items()
     )
-    flops = [round(_flops(node, sizes) * shares[node] * _weighted_share(node, sizes)) for node in program.products]
+    flops = [
+        round(_flops(node, sizes) * shares[node] * _grouped_share(node, sizes) * _weighted_share(node, sizes))
+        for node in program.products
+    ]
     widths = [16 if node in in_halves else _bits(node) for node in program.products]
     compute_us = sum(count / _rate(bits, program, target) for count, bits in zip(flops, widths, strict=True))
     memory_us = bits / 8 / target.bytes_per_us
@@ -82,6 +86,12 @@ def _needed_shares(program: Program, sizes: Values, written: Mapping[Tensor, flo
                 uses = 1
             whole[arg] = max(whole[arg], uses)
     return shares
+
+
+def _grouped_share(node: Product, sizes: Values) -> float:
+    """Where each group sums its own rows, a row is in one sum."""
+    grouping = grouping_of(node, sizes)
+    return 1 / sizes[grouping.dim] if grouping and grouping.weights is None else 1
 
 
 def _weighted_share(node: Product, sizes: Values) -> float:

@@ -19,7 +19,7 @@ from kgen.check.bounds import (
     unknown,
 )
 from kgen.check.masks import any_true
-from kgen.model.graph import Concat, Dims, Scatter, Segment, Unfold
+from kgen.model.graph import Concat, Dims, Scatter, Segment, Sort, Unfold
 from kgen.symbolic import Values
 from kgen.tables.functions import Array
 from kgen.tables.numbers import round_to
@@ -91,19 +91,41 @@ def concat(xp: Any, node: Concat, args: Sequence[Value], sizes: Values, ranges: 
     return join(xp, parts, joined, node.dims)
 
 
-def segment(xp: Any, node: Segment, ends: Value, ranges: Ranges) -> Value:
+def segment(xp: Any, node: Segment, ends: Value, sizes: Values, ranges: Ranges) -> Value:
     ends = ends.aligned((*node.dims, *node.over))
     if not (count := ends.exact.shape[-1]) or not math.prod(_shape(ranges)):
         return Value(xp.zeros(_shape(ranges)), node.dims)
 
+    rows = xp.zeros(())
+    for dim in (*node.outer, node.to):
+        rows = rows * sizes[dim] + counted(xp, ranges, dim)
+
     def group(ends: Array) -> Array:
-        beyond = ends > counted(xp, ranges, node.to)[..., None]
+        beyond = ends > rows[..., None]
         return xp.where(beyond, xp.arange(count, dtype=xp.float64), float(count)).min(axis=-1)
 
     exact = Value(group(ends.exact), node.dims)
     if not ends.slack:
         return exact
     return exact.widened(unknown(xp, group(ends.exact - ends.slack.worst) != group(ends.exact + ends.slack.worst)))
+
+
+def sort(xp: Any, node: Sort, positions: Value, sizes: Values, ranges: Ranges) -> Value:
+    shape, count = [sizes[dim] for dim in node.over], sizes[node.to]
+    groups = xp.broadcast_to(positions.aligned(node.over).exact, shape).ravel()
+    groups = xp.where((groups >= 0) & (groups < count), groups, count).astype(xp.int64)
+    order = xp.argsort(groups * groups.size + xp.arange(groups.size))
+    if node.gives == "ends":
+        found = xp.searchsorted(groups[order], xp.arange(ranges[node.to].start, ranges[node.to].stop), side="right")
+    else:
+        axis, rows = node.over.index(node.along), order if node.gives == "sources" else xp.argsort(order)
+        found = (rows // math.prod(shape[axis + 1 :]) % shape[axis]).reshape(shape)
+    value = Value(found.astype(xp.float64), node.dims)
+    return (
+        value.widened(uniform(xp.asarray(math.inf)))
+        if positions.slack and any_true(positions.slack.worst != 0)
+        else value
+    )
 
 
 def scatter(xp: Any, node: Scatter, args: Sequence[Value], sizes: Values, ranges: Ranges, whole: bool) -> Value:

@@ -108,7 +108,9 @@ class Reference:
             case Unfold():
                 return positions.unfold(xp, node, args[0], args[1], sizes, ranges)
             case Segment():
-                return positions.segment(xp, node, args[0], ranges)
+                return positions.segment(xp, node, args[0], sizes, ranges)
+            case graph.Sort():
+                return positions.sort(xp, node, args[0], sizes, ranges)
             case Scatter():
                 return positions.scatter(xp, node, args, sizes, ranges, self.whole)
             case Product():

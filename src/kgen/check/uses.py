@@ -20,6 +20,7 @@ from kgen.model.graph import (
     Scan,
     Scatter,
     Segment,
+    Sort,
     Unfold,
     walk,
 )
@@ -81,7 +82,9 @@ def _demands(known: Reference, node: Node) -> Iterator[tuple[Node, Use]]:
     elif isinstance(node, Scatter):
         yield node.args[1], Use("positions", sizes[node.to])
     elif isinstance(node, Segment):
-        yield node.args[0], Use("ends", sizes[node.to], node.over[0])
+        yield node.args[0], Use("ends", math.prod(sizes[dim] for dim in (*node.outer, node.to)), node.over[0])
+    elif isinstance(node, Sort):
+        yield node.args[0], Use("positions", sizes[node.to])
     elif isinstance(node, Reduce) and node.args[1:]:
         yield node.args[1], Use("flags", 2)
     elif isinstance(node, Cast) and node.dtype == BOOL:

@@ -70,19 +70,9 @@ def _lookup_code(
     assume: Assume, indices: Indices, name: str, access: Access, along: Loop | None, width: int
 ) -> tuple[list[str], str]:
     """No address is used until its positions are known to be inside, so no value can lead it astray."""
-    assert access.base
-    params, base = indices.params, replace(access, offset=access.base, lookups=(), base=None)
-    together, unsigned = assume(access.uniform(along, width)), "u32" if params.offset_type == "int" else "u64"
-    loads, lines, positions = _positions(assume, indices, name, access, along, 1 if together else width)
-    terms, tests = [indices.offset(name, base), "0" if together else _times("i", _step(indices, name, base, along))], []
-    for number, (lookup, position) in enumerate(zip(access.lookups, positions, strict=True)):
-        at = f"{name}_at{number if len(positions) > 1 else ''}"
-        lines.append(f"const {lookup.position.dtype} {at} = {position};")
-        tests.append(f"is_inside({at}, {params.offset(f'{name}_limit', lookup.limit)})")
-        # A wild position may wrap, which only unsigned numbers may do.
-        terms.append(_times(f"{unsigned}({at})", params.offset(f"{name}_pitch", lookup.stride)))
-    address = f"{params.pointer(name, base)} + ({' + '.join(term for term in terms if term != '0') or '0'})"
-    inside, count = " & ".join(tests), width if together else 1
+    together = assume(access.uniform(along, width))
+    loads, lines, offset, inside = _found(assume, indices, name, access, along, 1 if together else width)
+    address, count = f"{indices.params.pointer(name, access)} + ({offset})", width if together else 1
     fill = f"Vec<{access.dtype}, {count}>{{}}"
     if access.fill or math.copysign(1, access.fill) < 0:
         fill = f"repeat<{count}>(single({typed_literal(access.fill, access.dtype)}))"
@@ -95,6 +85,30 @@ def _lookup_code(
     lines.append(f"{name}_run.set(i, {found}[0]);")
     loop = [f"UNROLL for (int i = 0; i < {width}; ++i) {{", *(f"  {line}" for line in lines), "}"]
     return [*loads, f"Vec<{access.dtype}, {width}> {name}_run = {{}};", *loop], f"{name}_run"
+
+
+def found_offset(assume: Assume, indices: Indices, name: str, access: Access) -> tuple[list[str], str, str]:
+    """Statements; the offset of an element that is looked up; and whether it is inside, without which that is wild."""
+    loads, lines, offset, inside = _found(assume, indices, name, access, None, 1)
+    return loads + lines, offset, inside
+
+
+def _found(
+    assume: Assume, indices: Indices, name: str, access: Access, along: Loop | None, width: int
+) -> tuple[list[str], list[str], str, str]:
+    """Statements for the run and for its element `i`, that one's offset, and whether it is inside."""
+    assert access.base
+    params, base = indices.params, replace(access, offset=access.base, lookups=(), base=None)
+    together, unsigned = width == 1, "u32" if params.offset_type == "int" else "u64"
+    loads, lines, positions = _positions(assume, indices, name, access, along, width)
+    terms, tests = [indices.offset(name, base), "0" if together else _times("i", _step(indices, name, base, along))], []
+    for number, (lookup, position) in enumerate(zip(access.lookups, positions, strict=True)):
+        at = f"{name}_at{number if len(positions) > 1 else ''}"
+        lines.append(f"const {lookup.position.dtype} {at} = {position};")
+        tests.append(f"is_inside({at}, {params.offset(f'{name}_limit', lookup.limit)})")
+        # A wild position may wrap, which only unsigned numbers may do.
+        terms.append(_times(f"{unsigned}({at})", params.offset(f"{name}_pitch", lookup.stride)))
+    return loads, lines, " + ".join(term for term in terms if term != "0") or "0", " & ".join(tests)
 
 
 def _times(index: str, stride: str) -> str:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 
-from kgen.engines.schedule import AUTO, COMMON_KNOBS, FUSE, YES_NO, KnobKind, Knobs
+from kgen.engines.schedule import AUTO, COMMON_KNOBS, SEARCH_KNOBS, YES_NO, KnobKind, Knobs
 from kgen.engines.shapes import SHAPES
 from kgen.errors import Error, suggest
 from kgen.model import syntax
@@ -47,7 +47,8 @@ def check_schedule(line: syntax.Schedule) -> None:
 @functools.cache
 def _knob_kinds() -> dict[str, list[KnobKind]]:
     engines = [engine for shape in SHAPES.values() for engine in shape.engines]
-    kinds: dict[str, list[KnobKind]] = {"engine": [(*(engine.name for engine in engines), AUTO)], FUSE: [YES_NO]}
+    kinds: dict[str, list[KnobKind]] = {"engine": [(*(engine.name for engine in engines), AUTO)]}
+    kinds |= {name: [YES_NO] for name in SEARCH_KNOBS}
     for name, kind in (item for engine in engines for item in {**engine.knobs, **COMMON_KNOBS}.items()):
         kinds.setdefault(name, []).append(kind)
     return kinds

@@ -21,6 +21,8 @@ AUTO = "auto"  # as an engine: kgen's own choice, beside the kernel's other sche
 # What every engine takes. `offsets=wide` gives offsets 64 bits, so that one instance serves tensors of any size.
 COMMON_KNOBS: Mapping[str, KnobKind] = {"offsets": ("wide",)}
 FUSE = "fuse"  # no engine's knob, but the search's: whether a region may own more collectives than its anchor
+SORT = "sort"  # the search's too: whether rows that choose their weights are first sorted by their choice
+SEARCH_KNOBS = (FUSE, SORT)
 
 
 def format_knobs(knobs: Knobs) -> str:

@@ -1,10 +1,11 @@
 """Sends the gradient of a pick back to the positions that it read. A scatter is the last resort."""
 
+import functools
 from collections.abc import Callable, Mapping
 
-from kgen.gradient.broadcasts import ZERO, joined, masked, size, total
+from kgen.gradient.broadcasts import ZERO, joined, masked, size, total, unmasked
 from kgen.model import build
-from kgen.model.build import apply, index
+from kgen.model.build import apply, cast, index
 from kgen.model.graph import Apply, Dims, Index, Node, uncast
 
 Twin = Callable[[str], str]  # gives a new dimension that is as long as another
@@ -40,7 +41,20 @@ def _sent(g: Node, position: Node, over: Dims, to: str) -> Node:
             inside = joined("and", [apply(">=", reader, ZERO), apply("<", reader, size(dim))])
             read = build.pick(g, {dim: reader}) if dim in g.dims else masked(g, inside)
             return total(read, (other for other in over if other != dim))
-    return build.scatter(g, position, over, to)
+    return _grouped_product(g, position, over, to) or build.scatter(g, position, over, to)
+
+
+def _grouped_product(g: Node, position: Node, over: Dims, to: str) -> Node | None:
+    """A sum of outer products, as the gradient of picked weights is, is a matmul over each place's own rows."""
+    g, tests = unmasked(g)
+    if not isinstance(g, Apply) or g.function.name != "*" or set(over) != set(position.dims):
+        return None
+    a, b = map(uncast, g.args)
+    if set(a.dims) <= set(b.dims) or set(b.dims) <= set(a.dims) or not all(set(x.dims) & set(over) for x in (a, b)):
+        return None
+    a = cast(functools.reduce(masked, tests, a), a.dtype)
+    own = apply("==", position, index(to))
+    return build.matmul(cast(masked(a, own), a.dtype), cast(masked(b, own), b.dtype), over)
 
 
 def _solved(position: Node, dim: str, place: Node) -> Node | None:

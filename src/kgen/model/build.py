@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from kgen.model.graph import (
     Apply,
@@ -23,13 +24,14 @@ from kgen.model.graph import (
     Scan,
     Scatter,
     Segment,
+    Sort,
     Top,
     Unfold,
     Window,
     rewrite,
     walk,
 )
-from kgen.symbolic import Int
+from kgen.symbolic import Int, var
 from kgen.tables.dtypes import BOOL, F32, F64, S32, S64, DType, promote
 from kgen.tables.functions import FUNCTIONS, REDUCTIONS, Function
 
@@ -159,6 +161,12 @@ def pick(x: Node, positions: Mapping[str, Node]) -> Node:
     return Pick(x.dtype, dims, (x, *(_position(positions[dim]) for dim in picked)), picked)
 
 
+def inside(position: Node, dim: str) -> list[Node]:
+    """The tests that say, all together, that a pick finds its element."""
+    below = apply("<", position, extent(var(dim)))
+    return [below] if isinstance(position, Index) else [apply(">=", position, literal(0)), below]
+
+
 def concat(args: Sequence[Node], parts: Dims, to: str) -> Node:
     args = _alike(args)
     dims = _union(*(_replaced(arg.dims, {part: (to,)}) for arg, part in zip(args, parts, strict=True)))
@@ -171,8 +179,12 @@ def unfold(x: Node, fill: Node, windows: tuple[Window, ...]) -> Node:
     return Unfold(args[0].dtype, dims, args, windows)
 
 
-def segment(ends: Node, over: str, to: str) -> Node:
-    return Segment(S64, _replaced(ends.dims, {over: (to,)}), (_position(ends),), (over,), to)
+def segment(ends: Node, over: str, to: str, outer: Dims = ()) -> Node:
+    return Segment(S64, _replaced(ends.dims, {over: (*outer, to)}), (_position(ends),), (over,), to, outer)
+
+
+def sort(positions: Node, to: str, gives: Literal["sources", "places", "ends"], along: str = "") -> Node:
+    return Sort(S32, positions.dims if along else (to,), (_position(positions),), positions.dims, to, gives, along)
 
 
 def scan(x: Node, over: Dims) -> Node:

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from kgen.symbolic import Int, var
 from kgen.tables.dtypes import DType
@@ -176,6 +176,20 @@ class Segment(Collective):
     """For each position along `to`, the first of some ends that lies beyond it, or else their count."""
 
     to: str
+    outer: Dims = ()  # the positions count row-major through these as well
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sort(Collective):
+    """Rows, counted row-major through `over`, in a stable order by their place along `to`. Those outside it come last.
+
+    It gives where each sorted row came from along one of `over`, or where each row went, or each group's end.
+    No kernel is written with it: `normal/routing.py` brings it in.
+    """
+
+    to: str
+    gives: Literal["sources", "places", "ends"]
+    along: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

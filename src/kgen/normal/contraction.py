@@ -10,9 +10,9 @@ from kgen.model.program import Program
 from kgen.normal.fields import with_fields_loaded
 from kgen.normal.folds import Fold
 from kgen.normal.leaves import addressed
-from kgen.normal.loops import Access, Dimensions, Group, Loop, Merger, innermost
+from kgen.normal.loops import Access, Dimensions, Group, Loop, Merger, extent_of, innermost, is_ragged
 from kgen.normal.precision import operand_types
-from kgen.symbolic import ONE, Int, Values, lift
+from kgen.symbolic import ONE, Int, Values, lift, maximum
 from kgen.tables.dtypes import DType
 
 
@@ -22,6 +22,7 @@ class Operand:
     dtype: DType  # what the product multiplies; it holds the value exactly
     loads: Mapping[Node, Access]
     twin: Operand | None = None  # what takes this one's place in the second product of a `Pair`
+    is_picked: bool = False  # by each row's group, so that only part of it may be read
 
     @property
     def accesses(self) -> list[Access]:
@@ -111,6 +112,31 @@ class Epilogue:
 
 
 @dataclass(frozen=True, eq=False)
+class Groups:
+    """The batch starts with groups, each of which has only its own part of the side whose loops are ragged.
+
+    Where no side is, each matrix of the rest of the batch chooses one group, and has no part in the others.
+    """
+
+    table: Operand  # each group's end, or else each matrix's choice
+    loops: Group  # of the table
+    count: Int
+    rows: Int  # that the ends count, or that choose
+
+    def others(self, batch: Group) -> Int:
+        """How many of the batch one group has."""
+        return _ratio(extent_of(batch), self.count)
+
+    def unit(self, side: Group) -> Int:
+        """How much of the ragged side one of the rows is."""
+        return _ratio(extent_of(side), self.rows)
+
+
+def _ratio(whole: Int, part: Int) -> Int:
+    return ONE if whole == part else whole // maximum(part, 1)
+
+
+@dataclass(frozen=True, eq=False)
 class Contraction:
     batch: Group
     m: Group
@@ -122,6 +148,19 @@ class Contraction:
     conditions: tuple[Int, ...]
     math: frozenset[str]
     has_factors: bool = field(default=False, kw_only=True)  # an operand reads several tensors, such as its scales
+    groups: Groups | None = field(default=None, kw_only=True)
+    # The same product with its rows' choices as `groups`, for an engine that cannot look its operands up.
+    by_choice: Contraction | None = field(default=None, kw_only=True)
+
+    @property
+    def ragged(self) -> str | None:
+        """m, n or k."""
+        return next((side for side in "mnk" if is_ragged(getattr(self, side))), None)
+
+    @property
+    def ragged_rows(self) -> str | None:
+        """m or n, if the groups share out the results and not the terms."""
+        return None if self.ragged == "k" else self.ragged
 
     @property
     def accumulator(self) -> DType:
@@ -129,7 +168,11 @@ class Contraction:
 
     @property
     def accesses(self) -> list[Access]:
-        return [*self.a.accesses, *self.b.accesses, *self.epilogue.accesses]
+        return [*self.a.accesses, *self.b.accesses, *self.epilogue.accesses, *self.ends]
+
+    @property
+    def ends(self) -> list[Access]:
+        return self.groups.table.accesses if self.groups else []
 
     @property
     def varying(self) -> set[Node]:
@@ -164,7 +207,7 @@ def twin_of(first: Product, second: Product) -> tuple[int, Node] | None:
     return None
 
 
-def matmul_form(program: Program, sizes: Values, row: Collection[str] = ()) -> Contraction:
+def matmul_form(program: Program, sizes: Values, row: Collection[str] = (), picked: int | None = None) -> Contraction:
     """The dimensions of a `row` are one operand's own. They get a side to themselves: its others join the batch."""
     dimensions = Dimensions.of(program, sizes)
     found = with_fields_loaded(addressed(program, program.results, dimensions, sizes), sizes)
@@ -185,6 +228,7 @@ def matmul_form(program: Program, sizes: Values, row: Collection[str] = ()) -> C
         accesses=(found.leaves, found.leaves, found.leaves),
         stores=tuple(dimensions.access(tensor, tensor.dims) for tensor in program.outputs),
         conditions=found.conditions,
+        picked=picked,
     )
 
 
@@ -198,6 +242,7 @@ def assemble(
     accesses: tuple[Mapping[Node, Access], ...],  # as a, b and the epilogue see them
     stores: tuple[Access, ...],
     conditions: tuple[Int, ...],
+    picked: int | None = None,  # the place of the operand that is
 ) -> Contraction:
     """Merge the loops, and turn the whole so that the output is contiguous along n wherever it can be."""
     product, *paired = program.products
@@ -209,7 +254,9 @@ def assemble(
 
     def operand(place: int, value: Node, twin: Node | None = None) -> Operand:
         dtype = operand_types(product)[place]
-        return Operand(value, dtype, loads((value,), accesses[place]), operand(place, twin) if twin else None)
+        return Operand(
+            value, dtype, loads((value,), accesses[place]), operand(place, twin) if twin else None, place == picked
+        )
 
     a, b = (operand(place, uncast(arg), twins.get(place)) for place, arg in enumerate(product.args))
     sinks = tuple(Pair(sums=(second,)) for second in paired)

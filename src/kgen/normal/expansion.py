@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.model import build
-from kgen.model.build import apply, cast, extent, index
+from kgen.model.build import apply, cast, extent, index, inside
 from kgen.model.graph import (
     Apply,
     Cast,
@@ -26,8 +26,10 @@ from kgen.model.graph import (
     walk,
 )
 from kgen.model.program import Program
+from kgen.normal.grouping import grouping_of
 from kgen.normal.precision import narrowed_operands, scaled_operands
 from kgen.normal.repeats import repeating
+from kgen.normal.routing import with_rows_sorted
 from kgen.symbolic import Values, total, var
 from kgen.tables.dtypes import S32, S64
 
@@ -38,11 +40,16 @@ _MOST_COPIED_NODES = 120
 def expansions(program: Program, sizes: Values) -> list[Program]:
     """A pick of a product or a reduction reads its stored result. In a second form it computes only what it picks.
 
-    Likewise a sum of scaled products is as it was written, or else one product; and scores are shared, or repeated.
+    Likewise a sum of scaled products is as it was written, or else one product; scores are shared, or repeated; and
+    rows that choose their weights are taken as they come, or sorted.
     """
     lowered = _rewritten(program, lambda node: _LOWERINGS[type(node)](node) if type(node) in _LOWERINGS else node)
+    grouping = {x.position for product in lowered.products if (x := grouping_of(product, sizes))}
+    kept = {(x.over, x.to) for x in walk(grouping) if isinstance(x, Segment)}
+    lowered = _rewritten(lowered, lambda x: searched(x) if isinstance(x, Segment) and (x.over, x.to) not in kept else x)
     forms = [_rewritten(lowered, _Picker(program, sizes, enters).rule) for enters in (False, True)]
     forms += [_rewritten(form, scaled_operands) for form in forms]
+    forms += [with_rows_sorted(form, sizes) for form in _distinct(forms)]
     forms = [_rewritten(form, narrowed_operands) for form in _distinct(forms)]
     return _distinct([*forms, *(_rewritten(form, repeating(sizes)) for form in forms)])
 
@@ -56,11 +63,6 @@ def _rewritten(program: Program, rule: Callable[[Node], Node]) -> Program:
     nodes, count = rewrite([*program.results, *named], rule), len(program.results)
     labels = {new: program.labels[old] for old, new in zip(named, nodes[count:], strict=True)}
     return program if nodes[:count] == program.results else replace(program, results=nodes[:count], labels=labels)
-
-
-def inside(position: Node, dim: str) -> list[Node]:
-    below = apply("<", position, extent(var(dim)))
-    return [below] if isinstance(position, Index) else [apply(">=", position, build.literal(0)), below]
 
 
 def _where(tests: list[Node], x: Node, otherwise: Node) -> Node:
@@ -90,14 +92,14 @@ def _unfold(node: Unfold) -> Node:
     return _where([test for dim, position in positions.items() for test in inside(position, dim)], value, fill)
 
 
-def _segment(node: Segment) -> Node:
-    """An end below an earlier one is never the first to lie beyond a position, so it needs no care."""
-    count = extent(var(node.over[0]), S32)
-    candidates = apply("where", apply(">", node.args[0], index(node.to)), index(*node.over, dtype=S32), count)
+def searched(node: Segment) -> Node:
+    """As a reduction. An end below an earlier one is never the first to lie beyond a position, so it needs no care."""
+    count, rows = extent(var(node.over[0]), S32), index(*node.outer, node.to)
+    candidates = apply("where", apply(">", node.args[0], rows), index(*node.over, dtype=S32), count)
     return cast(apply("min", build.reduce("min", candidates, node.over), count), S64)
 
 
-_LOWERINGS: dict[type, Callable[[Any], Node]] = {Concat: _concat, Unfold: _unfold, Segment: _segment}
+_LOWERINGS: dict[type, Callable[[Any], Node]] = {Concat: _concat, Unfold: _unfold}
 
 
 class _Picker:

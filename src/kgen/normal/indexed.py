@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kgen.model import build
 from kgen.model.build import apply, cast
-from kgen.model.graph import Apply, Cast, Collective, Load, Node, Scatter, Top, rewrite, uncast, walk
+from kgen.model.graph import Apply, Cast, Collective, Load, Node, Scatter, Sort, Top, rewrite, uncast, walk
 from kgen.model.program import Program
 from kgen.normal.leaves import addressed
 from kgen.normal.loops import (
@@ -15,6 +15,7 @@ from kgen.normal.loops import (
     Dimensions,
     Group,
     Loop,
+    Merger,
     dense_access,
     extent_of,
     format_extents,
@@ -103,6 +104,22 @@ class Scattering(Indexed):
         return super().describe(values) + " in place" * (not self.background) + " atomic" * self.may_reorder
 
 
+@dataclass(frozen=True, eq=False)
+class Sorting:
+    """Rows are put in the order of their groups."""
+
+    rows: Group
+    groups: Group
+    key: Formula
+    merged_rows: Group  # the key's own loops
+    stores: tuple[tuple[Sort, Access], ...]
+    conditions: tuple[Int, ...]
+
+    def describe(self, values: Values) -> str:
+        shape = "/".join(format_extents(group, values) for group in (self.rows, self.groups))
+        return " ".join([shape, f"{self.key.value.dtype}>", *(node.gives for node, _ in self.stores)])
+
+
 class _Region:
     def __init__(self, program: Program, sizes: Values) -> None:
         self.dimensions = Dimensions.of(program, sizes)
@@ -131,6 +148,17 @@ def rows_form(program: Program, sizes: Values) -> Indexed:
     if isinstance(source, Top):
         groups["rank"] = group([source.to])
     return Indexed(groups, region.operand, region.ending, region.conditions)
+
+
+def sorting_form(program: Program, sizes: Values) -> Sorting:
+    region = _Region(program, sizes)
+    source, key, merger = region.source, region.operand, Merger(region.operand.leaves.values())
+    assert isinstance(source, Sort)
+    rows, groups = region.dimensions.group(source.over), region.dimensions.group([source.to])
+    merged = merger.group(rows)
+    key = replace(key, leaves={node: merger.access(access) for node, access in key.leaves.items()})
+    stores = tuple((x.value, x.access) for x in region.ending.stores if isinstance(x.value, Sort))
+    return Sorting(rows, groups, key, merged, stores, region.conditions)
 
 
 def scatter_form(program: Program, sizes: Values) -> Scattering:

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.errors import Unsupported
-from kgen.model.build import cast, constant
+from kgen.model.build import cast, constant, inside
 from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, rewrite, uncast, walk
 from kgen.model.program import Program
-from kgen.normal.expansion import inside
 from kgen.normal.loops import NO_BUFFER, Access, Affine, Dimensions, Lookup, dense_access
 from kgen.normal.precision import holders, narrowed_integers
 from kgen.symbolic import ONE, ZERO, Int, Values, lift, var
@@ -23,10 +22,18 @@ class Addressed:
 
 
 def addressed(
-    program: Program, roots: Sequence[Node], dimensions: Dimensions, sizes: Values, fills: bool = False
+    program: Program,
+    roots: Sequence[Node],
+    dimensions: Dimensions,
+    sizes: Values,
+    fills: bool = False,
+    given: Mapping[Node, Access] | None = None,
 ) -> Addressed:
-    """Every pick must be of a load. `fills` says that the engine's loads can give another value than 0 outside."""
-    finder = _Finder(program, dimensions, sizes)
+    """Every pick must be of a load. `fills` says that the engine's loads can give another value than 0 outside.
+
+    `given` are the loads that are of no tensor.
+    """
+    finder = _Finder(program, dimensions, sizes, given or {})
 
     def rule(node: Node) -> Node:
         if isinstance(node, Pick):
@@ -38,10 +45,10 @@ def addressed(
 
 
 class _Finder:
-    def __init__(self, program: Program, dimensions: Dimensions, sizes: Values) -> None:
+    def __init__(self, program: Program, dimensions: Dimensions, sizes: Values, given: Mapping[Node, Access]) -> None:
         self._tensors, self._dimensions, self._sizes = program.tensors, dimensions, sizes
         self._leaders = {dim: size.name for dim, size in program.derived.items() if size.op == "var"}
-        self._picks: dict[Node, Access] = {}
+        self._picks = dict(given)
         self._inside_tests: dict[Node, set[Node]] = {}  # that say, all together, that a pick finds its element
         self.conditions = list(dimensions.conditions)
 

@@ -20,6 +20,7 @@ Assume = Callable[[Iterable[Int]], bool]
 class Loop:
     extent: Int
     dims: tuple[str, ...] = ()  # the kernel's dimensions that set its extent, slowest first
+    is_ragged: bool = False  # it is cut into groups that start anywhere, so no run along it is aligned
 
 
 Group = tuple[Loop, ...]  # loops that one flat index runs through, slowest first
@@ -36,6 +37,10 @@ def format_extents(group: Group, values: Values) -> str:
 
 def without_units(group: Group) -> Group:
     return tuple(loop for loop in group if loop.extent != ONE)
+
+
+def is_ragged(group: Iterable[Loop]) -> bool:
+    return any(loop.is_ragged for loop in group)
 
 
 def dims_of(group: Group) -> tuple[str, ...]:
@@ -177,6 +182,8 @@ class Access:
         """The conditions under which each run of `width` elements along a loop can move in the widest words."""
         if width == 1:
             return []
+        if along and along.is_ragged:
+            return [ZERO]
         count = min(width, 128 // self.dtype.bits)
         offset = sum((x.affine * x.stride for x in self.lookups if x.affine), self.base or self.offset)
         others = [stride for loop, stride in offset.coefficients.items() if loop is not along]
@@ -242,7 +249,7 @@ class Merger:
                 runs[-1].append(loop)
             else:
                 runs.append([loop])
-        merged = tuple(Loop(extent_of(tuple(run)), dims_of(tuple(run))) for run in runs)
+        merged = tuple(Loop(extent_of(tuple(run)), dims_of(tuple(run)), is_ragged(run)) for run in runs)
         for run, loop in zip(runs, merged, strict=True):
             self._merged |= dict.fromkeys(run[:-1]) | {run[-1]: loop}
         return merged

@@ -1,15 +1,16 @@
 """What an engine needs to know of a whole graph, to say which region it could take.
 
 A *region* is the part of a graph that one instance computes. An *anchor* is a collective that needs an engine of its
-own: anything but a plain reduction. Round each anchor, each shape of engine offers `Claim`s, and the search picks one.
-Claims run in the order of their first anchors, so one may read only what depends on earlier anchors alone, and must
-store enough that nothing outside it needs a collective that it owns. Maps and reductions compute all the rest.
+own: anything but a plain reduction or a segment. Round each anchor, each shape of engine offers `Claim`s, and the
+search picks one. Claims run in the order of their first anchors, so one may read only what depends on earlier anchors
+alone, and must store enough that nothing outside it needs a collective that it owns. Maps and reductions compute all
+the rest.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from kgen.model.graph import Apply, Cast, Collective, Dims, Node, Pick, Reduce, uncast, walk
+from kgen.model.graph import Apply, Cast, Collective, Dims, Node, Pick, Reduce, Segment, Sort, uncast, walk
 from kgen.model.program import Program, Tensor
 from kgen.normal.repeats import copies_last
 from kgen.symbolic import Values
@@ -25,17 +26,25 @@ class Claim:
     fuses: bool = False  # it owns more than its anchor, which `fuse=no` forbids
     runs_at: Node | None = None  # a later anchor of its own, if it reads what the anchors before that one give
     insists: bool = False  # if an engine takes it, it wins whatever the estimates: the others need far more memory
+    groups: Node | None = None  # a segment that it follows by itself, even if another region has stored it
 
 
 class Outline:
     def __init__(self, program: Program, sizes: Values) -> None:
         self.program, self.sizes = program, sizes
-        self.anchors = copies_last(x for x in program.nodes if isinstance(x, Collective) and not isinstance(x, Reduce))
+        collectives = (x for x in program.nodes if isinstance(x, Collective))
+        self.anchors = copies_last(x for x in collectives if not isinstance(x, Reduce | Segment))
         self.outputs: dict[Tensor, Node] = dict(zip(program.outputs, program.results, strict=True))
         self._latest: dict[Node, int] = {}  # the place of the last anchor that a node depends on
         places: dict[Node, int] = {anchor: place for place, anchor in enumerate(self.anchors)}
+        for sort in (x for x in self.anchors if isinstance(x, Sort)):
+            places[sort] = places[self.alike(sort)[0]]
         for node in program.nodes:
             self._latest[node] = max([places.get(node, -1), *(self._latest[arg] for arg in node.args)])
+
+    def alike(self, sort: Sort) -> list[Node]:
+        """All that the same sort gives."""
+        return [x for x in self.anchors if isinstance(x, Sort) and (x.args, x.to) == (sort.args, sort.to)]
 
     def precedes(self, node: Node, anchor: Node) -> bool:
         """Whether a value can be known before the anchor's region runs."""
@@ -82,6 +91,6 @@ def storable(node: Node) -> Node:
 
 
 def is_direct(node: Node) -> bool:
-    """Whether a loader can work a value out from memory, once the values that it picks from are there."""
-    reached = walk([node], stop=lambda part: isinstance(part, Pick))
-    return not any(isinstance(part, Collective) for part in reached)
+    """Whether a loader can work a value out from memory, once the values that it picks from or by are there."""
+    reached = walk([node], stop=lambda part: isinstance(part, Pick | Segment | Sort))
+    return not any(isinstance(part, Collective) and not isinstance(part, Segment | Sort) for part in reached)

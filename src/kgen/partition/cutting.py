@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.engines import maps, reductions
-from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, Reduce, Scatter, rewrite, walk
+from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, Reduce, Scatter, Segment, rewrite, walk
 from kgen.model.program import Program, Tensor
 from kgen.model.syntax import Axis
+from kgen.normal.expansion import searched
 from kgen.normal.members import without_left_out
 from kgen.normal.outline import Claim, Outline
 from kgen.plan import Region
@@ -82,13 +83,14 @@ class _Cutter:
 
     def add_claim(self, shape: str, claim: Claim) -> None:
         self._add_values(claim.reads)
-        while needs := self._needs(claim.stores, claim.owned.__contains__):
+        while needs := self._needs(claim.stores, claim.owned.__contains__, claim.groups):
             self._add_values(needs)
         stores = dict(self.pending) if claim.takes_outputs else self._destinations(claim.stores, claim.order)
         owned = (node for node in self._program.nodes if node in claim.owned)
         guarded = {node: new for node in owned if (new := without_left_out(node, claim.owned)) is not node}
         self._add_values(arg for old, new in guarded.items() for arg in new.args if arg not in old.args)
-        self._add_region(shape, dict(zip(stores, rewrite(stores.values(), known=guarded), strict=True)))
+        results = dict(zip(stores, rewrite(stores.values(), known=guarded), strict=True))
+        self._add_region(shape, results, claim.groups)
         self._remember(stores)
 
     def add_nests(self, stores: _Stores, remembers: bool = False) -> None:
@@ -107,7 +109,9 @@ class _Cutter:
             stores = {tensor: node for tensor, node in stores.items() if tensor not in group}
 
     def _add_values(self, nodes: Iterable[Node]) -> None:
-        self.add_nests(self._destinations(node for node in nodes if node not in self._found), remembers=True)
+        values = {x: searched(x) if isinstance(x, Segment) else x for x in nodes if x not in self._found}
+        self.add_nests(self._destinations(x for x in values.values() if x not in self._found), remembers=True)
+        self._found |= {node: self._found[value] for node, value in values.items() if value is not node}
 
     def _destinations(self, nodes: Iterable[Node], order: Dims = ()) -> dict[Tensor, Node]:
         """The outputs that hold just these values, and a temporary for each of the others."""
@@ -133,18 +137,18 @@ class _Cutter:
         """The nodes that a region with these roots would compute."""
         return [x for x in walk(roots, stop=lambda node: node in self._found or stop(node)) if x not in self._found]
 
-    def _needs(self, roots: Iterable[Node], owns: Callable[[Node], bool]) -> list[Node]:
+    def _needs(self, roots: Iterable[Node], owns: Callable[[Node], bool], groups: Node | None = None) -> list[Node]:
         """What must be stored first: others' collectives, values that are picked from, and those in positions."""
 
         def is_foreign(node: Node) -> bool:
-            return isinstance(node, Collective) and not owns(node)
+            return isinstance(node, Collective) and not owns(node) and node is not groups
 
         needs = []
         for node in self._reach(roots, lambda node: is_foreign(node) or isinstance(node, Pick)):
             if isinstance(node, Pick):
                 source, *positions = node.args
                 needs += [] if isinstance(source, Load) or source in self._found else [source]
-                needs += self._needs(positions, lambda node: False)
+                needs += self._needs(positions, lambda node: False, groups)
             elif is_foreign(node):
                 needs.append(node)
         return needs
@@ -167,13 +171,13 @@ class _Cutter:
             for tensor, space in spaces.items()
         }
 
-    def _add_region(self, shape: str, stores: _Stores) -> None:
+    def _add_region(self, shape: str, stores: _Stores, groups: Node | None = None) -> None:
         self._check_previous_values(stores)
 
         def from_copy(node: Node) -> Node:
             return replace(node, tensor=self._copies.get(node.tensor, node.tensor)) if isinstance(node, Load) else node
 
-        results = rewrite(stores.values(), from_copy, self._found)
+        results = rewrite(stores.values(), from_copy, {x: y for x, y in self._found.items() if x is not groups})
         loaded = {node.tensor for node in walk(results) if isinstance(node, Load)}
         known = (*self._program.tensors.values(), *self.temporaries)
         inputs = tuple(tensor for tensor in known if tensor.name in loaded and tensor not in stores)

@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kgen.engines.schedule import COMMON_KNOBS, FUSE, YES_NO, Knobs
+from kgen.engines.schedule import COMMON_KNOBS, FUSE, SEARCH_KNOBS, SORT, YES_NO, Knobs
 from kgen.engines.select import Survey, has_knobs, signature, survey
 from kgen.engines.shapes import SHAPES
 from kgen.engines.tuning import Entry, StaleTuningWarning, look_up, look_up_whole
 from kgen.errors import Unsupported
-from kgen.model.graph import Collective, Node, Reduce, walk
+from kgen.model.graph import Collective, Node, Reduce, Sort, walk
 from kgen.model.program import Program
 from kgen.normal.expansion import expansions
 from kgen.normal.outline import Claim, Outline
@@ -98,6 +98,8 @@ class Search:
         parts = [decision.part for decision in decisions]
         could_fuse = self._program.products and (cover.fuses or len(parts) > 1 or FUSE in pins)
         ending = f", {FUSE}={YES_NO[cover.fuses]}" if could_fuse else ""
+        if any(_sorts(outline.program) for outline, _ in self._forms):
+            ending += f", {SORT}={YES_NO[any(_sorts(region.program) for region in cover.regions)]}"
         # A part's own region may be an equal one of another cover, which was surveyed first.
         own = (part.schedule for part, region in zip(parts, cover.regions, strict=True) if region in bound)
         schedule = "; ".join(dict.fromkeys(knobs + ending for knobs in own))
@@ -113,7 +115,10 @@ class Search:
         return Decision(self.survey(region, pins).best(), pins, entry)
 
     def cover(self, pins: Knobs) -> Cover:
-        covers = [cover for outline, offers in self._forms for cover in self._best_cover(outline, offers, pins)]
+        forms = [form for form in self._forms if pins.get(SORT) in (None, YES_NO[_sorts(form[0].program)])]
+        if not forms:
+            raise Unsupported(f"schedule {SORT}=yes is refused: no product here has rows that choose their weights")
+        covers = [cover for outline, offers in forms for cover in self._best_cover(outline, offers, pins)]
         if not covers:
             raise Unsupported(f"schedule {FUSE}=yes is refused: no engine on {self._target.name} fuses this kernel")
 
@@ -161,12 +166,16 @@ class Search:
             return rank, math.prod(self._sizes[dim] for dim in dims)
 
         products = [region for region in cover.regions if region.program.products]
-        knobs = {name: value for name, value in pins.items() if name != FUSE}
+        knobs = {name: value for name, value in pins.items() if name not in SEARCH_KNOBS}
         able = [region for region in products or cover.regions if has_knobs(region, knobs)] or products or cover.regions
         return list(able) if products else [max(able, key=weight)]
 
     def _pins(self, region: Region, bound: Sequence[Region], pins: Knobs) -> Knobs:
-        return {name: x for name, x in pins.items() if name != FUSE and (region in bound or name in COMMON_KNOBS)}
+        return {
+            name: x
+            for name, x in pins.items()
+            if name not in SEARCH_KNOBS and (region in bound or name in COMMON_KNOBS)
+        }
 
 
 def _cut(outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _Offers | None = None) -> Cover:
@@ -195,6 +204,10 @@ def _in_order(claims: list[tuple[str, Claim]]) -> list[tuple[str, Claim]]:
             yield claims[place]
 
     return [pair for place in range(len(claims)) for pair in placed(place)]
+
+
+def _sorts(program: Program) -> bool:
+    return any(isinstance(node, Sort) for node in program.nodes)
 
 
 def _warn_stale(entry: Entry, refusal: Unsupported) -> None:

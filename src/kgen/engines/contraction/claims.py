@@ -1,9 +1,11 @@
 """The regions that a contraction takes round a product: its operands, and the elementwise work that follows it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast, walk
 from kgen.normal.contraction import twin_of
+from kgen.normal.grouping import Grouping, grouping_of, unmasked
 from kgen.normal.outline import Claim, Outline, is_direct, storable
 
 
@@ -14,7 +16,7 @@ def plain_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
         yield Claim(frozenset([anchor]), outline.program.results, takes_outputs=True)
         return
     stores = outline.handed(outline.epilogue(anchor, [anchor]), [anchor])
-    yield Claim(frozenset([anchor]), tuple(stores), stored_operands(anchor), stored_order(outline, anchor, stores))
+    yield _claim(outline, [anchor], stores)
 
 
 def gated_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
@@ -25,11 +27,40 @@ def gated_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
         if not isinstance(second, Product) or not all(outline.precedes(arg, anchor) for arg in second.args):
             continue
         pair = [anchor, second]
-        epilogue = outline.epilogue(anchor, pair) if twin_of(anchor, second) else []
+        epilogue = (
+            outline.epilogue(anchor, pair)
+            if twin_of(anchor, second) and _groups(outline, anchor) == _groups(outline, second)
+            else []
+        )
         if any({*pair} <= {*walk([node], stop=pair.__contains__)} for node in reversed(epilogue)):
-            stores = outline.handed(epilogue, pair)
-            reads, order = (*stored_operands(anchor), *stored_operands(second)), stored_order(outline, anchor, stores)
-            yield Claim(frozenset(pair), tuple(stores), reads, order, fuses=True)
+            yield _claim(outline, pair, outline.handed(epilogue, pair))
+
+
+def _groups(outline: Outline, product: Product) -> Grouping | None:
+    """Only a product of sorted rows has engines that sum by groups."""
+    grouping = grouping_of(product, outline.sizes)
+    return grouping if grouping and (grouping.is_sorted or grouping.weights is not None) else None
+
+
+def _claim(outline: Outline, products: list[Product], stores: list[Node]) -> Claim:
+    reads, order = (
+        tuple(x for product in products for x in stored_operands(product)),
+        stored_order(outline, products[0], stores),
+    )
+    claim = Claim(frozenset(products), tuple(stores), reads, order, fuses=len(products) > 1)
+    if not (grouping := _groups(outline, products[0])):
+        return claim
+    if not grouping.is_sorted:
+        others = (x for product in products for place, x in enumerate(product.args) if place != grouping.weights)
+        return replace(
+            claim, reads=tuple(storable(x) for x in (*others, grouping.position) if not is_direct(uncast(x)))
+        )
+    segment, values = grouping.position, [arg for product in products for arg in product.args]
+    if grouping.weights is None:
+        values = [unmasked(arg, grouping) or arg for arg in values]
+    reads = tuple(storable(x) for x in (*values, *segment.args) if not is_direct(uncast(x)))
+    first = (grouping.dim, *segment.dims)
+    return replace(claim, reads=reads, order=(*first, *order), groups=segment)
 
 
 def _is_whole_kernel(outline: Outline, product: Product) -> bool:

@@ -21,6 +21,7 @@ class Destination:
     epilogue: Epilogue
     groups: Mapping[str, Group]  # part, batch, m and n
     handed: Mapping[Node, str] = field(default_factory=dict)  # the members of `Extras` that sinks fill in
+    ragged: str | None = None  # m or n, if a tile stops along it at its own `end`
 
     @property
     def accesses(self) -> list[Access]:
@@ -37,10 +38,12 @@ class Finisher:
     fetch: list[str]
     finish: list[str]
     returns: DType | None  # the type of the one result, if the caller stores it
+    batch: str  # the member of `Tile` that has it
 
 
 def final_destination(form: Contraction) -> Destination:
-    return Destination(form.epilogue, {"part": (), "batch": form.batch, "m": form.m, "n": form.n})
+    groups = {"part": (), "batch": form.batch, "m": form.m, "n": form.n}
+    return Destination(form.epilogue, groups, ragged=form.ragged_rows)
 
 
 def _extras(epilogue: Epilogue) -> dict[Node, str]:
@@ -99,11 +102,13 @@ def finisher(draft: Draft, params: Params, destination: Destination, run: int, s
     results = {f"y{index or ''}": node for index, node in enumerate(epilogue.results)}
     finish = (_taken_apart(odd, width) if odd else []) + vector_code(results, leaves | halves, width, params)
     if stores:
-        exists = " && ".join([f"m < {m}", f"n < {n}", *indices.guards(epilogue.stores)])
+        ends = {"m": m, "n": n} | ({destination.ragged: "tile.end"} if destination.ragged else {})
+        exists = " && ".join([*(f"{side} < {end}" for side, end in ends.items()), *indices.guards(epilogue.stores)])
         finish = [*indices.declarations(epilogue.stores), f"if (!({exists})) return;", *finish]
         pairs = zip(results, epilogue.stores, strict=True)
         finish += [store_text(draft.assume, indices, name, access, along, width, name) for name, access in pairs]
     else:
         finish.append("return y;")
     members = [f"Vec<{node.dtype}, {width}> {name};" for node, name in (names | others).items()]
-    return Finisher(epilogue.product.dtype, run, members, fetch, finish, None if stores else epilogue.stores[0].dtype)
+    returns, batch = None if stores else epilogue.stores[0].dtype, "group" if destination.ragged else "batch"
+    return Finisher(epilogue.product.dtype, run, members, fetch, finish, returns, batch)

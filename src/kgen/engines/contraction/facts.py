@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.emit.vectors import widest_run
+from kgen.engines.contraction.spread import Spread, picked_bytes, spread_of
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
 from kgen.model.graph import Apply, Node, walk
@@ -12,7 +13,7 @@ from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, format_extents, innermost
 from kgen.plan import Tiling
-from kgen.symbolic import ONE, Int, Values
+from kgen.symbolic import ONE, Int, Values, ceil_div
 from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
@@ -45,10 +46,19 @@ class Facts:
     out_width: int  # the elements that one store can take along n
     out_bytes: float  # all that the epilogue reads and writes
     epilogue_ops: int  # about how many instructions it takes for each element
+    spread: Spread | None = None  # the batch then has only the groups in use, and the ragged side is one group's
 
     @property
     def total_bytes(self) -> float:
         return self.a.total_bytes + self.b.total_bytes + self.out_bytes
+
+    def tiles(self, block_m: int, block_n: int) -> int:
+        sides = (("m", self.m, block_m), ("n", self.n, block_n))
+        counts = (
+            self.spread.tiles(x) if self.spread and self.spread.side == name else ceil_div(extent, x)
+            for name, extent, x in sides
+        )
+        return round(self.batch * math.prod(counts))
 
     def tile_bytes(self, block_m: int, block_n: int) -> float:
         """What one tile reads of the two operands."""
@@ -57,16 +67,34 @@ class Facts:
 
 def facts_of(form: Contraction, request: Request) -> Facts:
     values, epilogue = request.values, form.epilogue
-    batch, m, n, k = (extent_of(group)(values) for group in (form.batch, form.m, form.n, form.k))
+    spread, (batch, m, n, k) = spread_of(form, values), extents_of(form, values)
+    a, b = layout_of(form.a, form.m, form.k, request), layout_of(form.b, form.n, form.k, request)
+    a, b = (
+        replace(x, total_bytes=picked_bytes(form, x.total_bytes, values)) if operand.is_picked else x
+        for x, operand in ((a, form.a), (b, form.b))
+    )
     return Facts(
         request.target,
         *(batch, m, n, k),
-        layout_of(form.a, form.m, form.k, request),
-        layout_of(form.b, form.n, form.k, request),
+        a,
+        b,
         _out_width(form, request),
         _bytes(epilogue.accesses, values),
         _folding_ops(form) if epilogue.row_folds else sum(map(_ops, epilogue.nodes)),
+        spread,
     )
+
+
+def extents_of(form: Contraction, values: Values) -> list[int]:
+    """Of the batch, m, n and k, as `Facts` has them."""
+    extents = {side: extent_of(getattr(form, side))(values) for side in ("batch", "m", "n", "k")}
+    if (spread := spread_of(form, values)) and spread.side == "k":
+        extents["k"] = ceil_div(spread.rows, spread.groups)
+    elif spread:
+        extents |= {"batch": round(extents["batch"] * spread.used / spread.groups), spread.side: spread.longest}
+    elif form.groups:
+        extents["batch"] = form.groups.others(form.batch)(values)
+    return list(extents.values())
 
 
 def _out_width(form: Contraction, request: Request) -> int:
@@ -118,12 +146,14 @@ def index_conditions(form: Contraction) -> list[Int]:
 def begin(draft: Draft, form: Contraction, engine: str, tile: tuple[int, ...], k_steps: int) -> None:
     """Record what is the same for every engine. `k_steps` is how many make its loop over k wrap around."""
     draft.require([*form.conditions, *index_conditions(form)])
-    draft.label = f"{engine}_{form.a.dtype}_{'x'.join(map(str, tile))}"
+    kind = "grouped_" if form.ragged else "chosen_" if form.groups else ""
+    draft.label = f"{kind}{engine}_{form.a.dtype}_{'x'.join(map(str, tile))}"
     block_m, block_n, block_k = tile
     draft.tilings += [
-        Tiling(dims_of(form.batch), 1, 2),
+        *(Tiling(loop.dims, 3, 7) for loop in form.batch[:1] if form.groups),
+        Tiling(dims_of(form.batch[bool(form.groups) :]), 1, 2),
         Tiling(dims_of(form.m), block_m, (2 if form.batch else 4) * block_m + 1),
-        Tiling(dims_of(form.n), block_n, block_n + 1),
+        Tiling(dims_of(form.n), block_n, (4 if form.ragged == "n" else 1) * block_n + 1),
         Tiling(dims_of(form.k), block_k, k_steps * block_k + 1, summed=True),
     ]
 
@@ -150,4 +180,5 @@ def signature(form: Contraction, values: Values) -> str:
 
     extents = "x".join(format_extents(group, values) for group in groups)
     epilogue = part(form.epilogue.nodes, form.epilogue.accesses)
-    return " ".join(["contraction", extents, operand(form.a), operand(form.b), epilogue, *sorted(form.math)])
+    kind = f"grouped_{form.ragged}" if form.ragged else "contraction"
+    return " ".join([kind, extents, operand(form.a), operand(form.b), epilogue, *sorted(form.math)])

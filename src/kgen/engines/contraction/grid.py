@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from kgen.emit.params import Params
+from kgen.engines.contraction.groups import GroupOrder, group_order
+from kgen.engines.draft import Draft
 from kgen.normal.contraction import Contraction
 from kgen.normal.loops import extent_of
 from kgen.symbolic import ONE, Int, ceil_div, lift, product
@@ -16,10 +18,16 @@ class Grid:
     block_n: int
     tiles: Int
     lines: list[str]  # these fill `tile` from `index`
+    order: GroupOrder | None = None  # or else this finds it, once the kernel before has ended
 
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
+
+
+def grouped_grid(draft: Draft, params: Params, form: Contraction, block_m: int, block_n: int, parts: int = 1) -> Grid:
+    order = group_order(draft, params, form, (block_m, block_n), parts=parts)
+    return Grid(block_m, block_n, order.most_jobs, [], order)
 
 
 def grid_of(params: Params, form: Contraction, block_m: int, block_n: int, parts: int = 1) -> Grid:

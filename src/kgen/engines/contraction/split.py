@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from kgen.emit.addressing import Indices
 from kgen.engines.contraction.epilogue import Destination, Finisher, final_destination, finisher
 from kgen.engines.contraction.facts import Facts, facts_of
-from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
+from kgen.engines.contraction.grid import Grid, grid_of, grouped_grid, power_of_two
 from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Epilogue
-from kgen.normal.loops import Loop, dense_access, extent_of, innermost
+from kgen.normal.loops import Group, Loop, dense_access, extent_of, innermost
 from kgen.symbolic import ONE, Int, ceil_div, lift, product, round_up
 from kgen.tables.targets import MAX_CLUSTER, Target
 
@@ -77,7 +77,8 @@ def _runs_along_m(form: Contraction) -> bool:
 
 
 def _turned(sums: Destination) -> Destination:
-    return replace(sums, groups={**sums.groups, "m": sums.groups["n"], "n": sums.groups["m"]})
+    ragged = sums.ragged and {"m": "n", "n": "m"}[sums.ragged]
+    return replace(sums, groups={**sums.groups, "m": sums.groups["n"], "n": sums.groups["m"]}, ragged=ragged)
 
 
 def destination(draft: Draft, form: Contraction, parts: int) -> Destination:
@@ -89,14 +90,22 @@ def destination(draft: Draft, form: Contraction, parts: int) -> Destination:
 def _partials(draft: Draft, form: Contraction, parts: int) -> Destination:
     padded = round_up(extent_of(form.n), _PARTIAL_WIDTH) if form.n else lift(1)
     extents = {"part": lift(parts), "batch": extent_of(form.batch), "m": extent_of(form.m), "n": padded}
-    groups = {index: (Loop(extent),) if extent != lift(1) else () for index, extent in extents.items()}
-    pointer = draft.scratch(product(extents.values()) * form.accumulator.bytes)
-    access = dense_access(pointer, form.accumulator, [loop for group in groups.values() for loop in group])
-    return Destination(Epilogue(form.epilogue.product, (form.epilogue.product,), {}, (access,)), groups)
+    groups: dict[str, Group] = {index: (Loop(extent),) if extent != ONE else () for index, extent in extents.items()}
+    loops = [loop for group in groups.values() for loop in group]
+    if form.groups and form.ragged_rows:  # the groups share one matrix
+        others = (Loop(extent),) if (extent := form.groups.others(form.batch)) != ONE else ()
+        loops = [*groups["part"], *others, *groups["m"], *groups["n"]]
+        groups["batch"] = (Loop(form.groups.count), *others)
+    pointer = draft.scratch(product(loop.extent for loop in loops) * form.accumulator.bytes)
+    epilogue = Epilogue(
+        form.epilogue.product, (form.epilogue.product,), {}, (dense_access(pointer, form.accumulator, loops),)
+    )
+    return Destination(epilogue, groups, ragged=form.ragged_rows)
 
 
 def store_width(form: Contraction, facts: Facts, parts: int) -> int:
-    return facts.out_width if parts == 1 else _PARTIAL_WIDTH if form.n and not _runs_along_m(form) else 1
+    has_runs = form.n and not _runs_along_m(form) and form.ragged != "n"
+    return facts.out_width if parts == 1 else _PARTIAL_WIDTH if has_runs else 1
 
 
 def sums_pitch(block_n: int) -> int:
@@ -126,6 +135,7 @@ class _CombineCode(KernelCode):
     grid: Grid
     parts: str
     extents: list[str]  # of m and n
+    declarations: list[str]
     address: str
     finisher: Finisher
     sums: SharedSums
@@ -145,13 +155,21 @@ def combine(draft: Draft, form: Contraction, partials: Destination, parts: int) 
     columns = min(_COMBINE_THREADS // slices, power_of_two(ceil_div(facts.n, width)))
     block_m, block_n = _COMBINE_THREADS // slices // columns, columns * width
     final, (source,) = final_destination(form), partials.epilogue.stores
-    params = draft.params([source, *final.accesses])
-    grid = grid_of(params, form, block_m, block_n)
+    params = draft.params([source, *final.accesses, *form.ends])
+    grid = (
+        grouped_grid(draft, params, form, block_m, block_n)
+        if form.ragged_rows
+        else grid_of(params, form, block_m, block_n)
+    )
     code = _CombineCode(
         grid=grid,
         parts=params.count("parts", lift(parts)),
-        extents=[params.count(index, extent_of(group)) for index, group in (("m", form.m), ("n", form.n))],
-        address=Indices(params, partials.groups).address("partials", source),
+        extents=[
+            "tile.end" if index == form.ragged else params.count(index, extent_of(group))
+            for index, group in (("m", form.m), ("n", form.n))
+        ],
+        declarations=(indices := Indices(params, partials.groups)).declarations([source]),
+        address=indices.address("partials", source),
         finisher=(ending := finisher(draft, params, final, width)),
         sums=shared_sums(draft.target, ending, slices, sums_pitch(block_n)),
     )

@@ -13,7 +13,7 @@ from kgen.emit.expression import convert
 from kgen.engines import cost
 from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, begin, facts_of
-from kgen.engines.contraction.grid import Grid, grid_of, power_of_two
+from kgen.engines.contraction.grid import Grid, grid_of, grouped_grid, power_of_two
 from kgen.engines.contraction.multipliers import Multiplier, fma_multiplier, matrix_multipliers
 from kgen.engines.contraction.operand_tiles import OperandTile, operand_tile, turned_tile
 from kgen.engines.contraction.operands import MatrixReader, readers
@@ -31,6 +31,7 @@ from kgen.engines.contraction.split import (
 from kgen.engines.draft import Draft, KernelCode
 from kgen.engines.schedule import Candidate, Engine, Rejection, Request
 from kgen.normal.contraction import Contraction
+from kgen.normal.loops import extent_of
 from kgen.symbolic import ceil_div
 from kgen.tables.dtypes import TF32
 from kgen.tables.matrix import INSTRUCTIONS, MatrixInstruction, engines_of
@@ -209,7 +210,7 @@ def _propose(engine: str, form: Contraction, request: Request) -> Iterator[Candi
 
 def _candidates(engine: str, facts: Facts, blocking: _Blocking, request: Request) -> Iterator[Candidate | Rejection]:
     target, (block_m, block_n, block_k), registers = facts.target, blocking.tile, blocking.registers
-    tiles, steps = facts.batch * ceil_div(facts.m, block_m) * ceil_div(facts.n, block_n), ceil_div(facts.k, block_k)
+    tiles, steps = facts.tiles(block_m, block_n), ceil_div(facts.k, block_k)
     typical = cost.resident_blocks(target, blocking.threads, blocking.shared_bytes(3), registers)
     for split in splits(request, tiles, steps, min(typical, 3)):
         for stages in request.options("stages", _stage_counts(facts, blocking, ceil_div(steps, split.total), request)):
@@ -290,6 +291,8 @@ class _Code(KernelCode):
     operands: list[tuple[MatrixReader, OperandTile]]
     widened: list[str]  # an element `x` of each operand, as a sum
     steps: str
+    ragged: str | None
+    length: str  # of k, where that is ragged
     finisher: Finisher
     sums: SharedSums
 
@@ -300,7 +303,11 @@ def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: S
     begin(draft, form, engine, blocking.tile, split.total * stages + 1)
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
-    grid = grid_of(params, form, block_m, block_n, split.parts)
+    grid = (
+        grouped_grid(draft, params, form, block_m, block_n, split.parts)
+        if form.groups
+        else grid_of(params, form, block_m, block_n, split.parts)
+    )
     widths, copied = (blocking.a.width, blocking.b.width), (blocking.a.copied, blocking.b.copied)
     # Two operands of bytes, widened for want of an instruction, keep the loop that their costs were fitted on.
     holds = any(operand.value.dtype.bits != 8 for operand in (form.a, form.b))
@@ -318,7 +325,9 @@ def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: S
         mma=draft.instruction("multiply_add", instruction) if instruction else None,
         operands=[(a, blocking.a), (b, blocking.b)],
         widened=[convert("x", operand.dtype, form.accumulator) for operand in (form.a, form.b)],
-        steps=params.count("steps", split.steps(form, block_k)),
+        steps="" if form.ragged == "k" else params.count("steps", split.steps(form, block_k)),
+        ragged=form.ragged,
+        length=params.count("k", extent_of(form.k)) if form.ragged == "k" else "",
         finisher=(ending := finisher(draft, params, sums, width)),
         sums=shared_sums(draft.target, ending, blocking.warps[2], pitch, rows),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kgen.model.graph import Cast, Load, Node, Scan, Scatter, Top, walk
+from kgen.model.graph import Cast, Load, Node, Scan, Scatter, Sort, Top, walk
 from kgen.normal.outline import Claim, Outline
 
 
@@ -21,6 +21,11 @@ def of_top(outline: Outline, anchor: Node) -> Iterator[Claim]:
     if isinstance(anchor, Top):
         tops = (x for x in outline.anchors if isinstance(x, Top))
         yield _claim(outline, [x for x in tops if (x.args, x.over, x.to) == (anchor.args, anchor.over, anchor.to)])
+
+
+def of_sort(outline: Outline, anchor: Node) -> Iterator[Claim]:
+    if isinstance(anchor, Sort):
+        yield Claim(frozenset(outline.alike(anchor)), tuple(outline.alike(anchor)))
 
 
 def of_scatter_sum(outline: Outline, anchor: Node) -> Iterator[Claim]:

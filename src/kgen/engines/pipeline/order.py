@@ -6,7 +6,7 @@ from typing import ClassVar
 from kgen.emit.params import Params
 from kgen.symbolic import Int, ceil_div, maximum, minimum
 
-_BAND_ROWS = 2048  # tiles that run together then cover a square, which reads the least from memory
+BAND_ROWS = 2048  # tiles that run together then cover a square, which reads the least from memory
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class TileOrder:
     """Its template defines `Tile`, with at least `batch`, `m` and `n`, and `tile_at(p, job, rank)`."""
 
     template: ClassVar[str]
+    prepares: ClassVar[bool] = False  # it also defines `prepare_order(p)`, which one warp runs before any tile
     most_jobs: Int  # a job is a tile for each block of a cluster
     jobs: str  # how many there are, which the device may be the first to know
 
@@ -33,7 +34,7 @@ def bands(
     params: Params, *, batch: Int, rows: Int, columns: Int, job_rows: int, parts: int = 1, batched: bool
 ) -> Bands:
     """A matrix has `rows` by `columns` jobs."""
-    band, jobs = maximum(1, minimum(rows, ceil_div(_BAND_ROWS, job_rows))), rows * columns * batch * parts
+    band, jobs = maximum(1, minimum(rows, ceil_div(BAND_ROWS, job_rows))), rows * columns * batch * parts
     sizes = {"batch": batch, "matrix_tiles": rows * columns, "band_tiles": band * columns}
     counts = {name: params.count(name, x) for name, x in (sizes | {"jobs": jobs, "rows": rows, "band": band}).items()}
     return Bands(

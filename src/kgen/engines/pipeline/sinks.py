@@ -57,12 +57,24 @@ class RowStore(SinkCode):
 
 
 @dataclass(frozen=True)
+class Clipped:
+    """TMA clips only at a tensor's edges, so the warp itself stores a slab that a tile's `end` cuts through."""
+
+    side: str  # m or n
+    limit: str  # of the other side
+    declarations: list[str]
+    address: str
+
+
+@dataclass(frozen=True)
 class TmaStore(SinkCode):
     template = "pipeline/store_tma.j2"
     map: str
     dtype: DType
     lines: list[str]  # the body of `store_slab(p, from, tile, m, n)`
     held: int  # slabs that wait in registers for the moment `during_step` of the next tile
+    has_gaps: bool  # a tile may have no steps, or nothing to store
+    clipped: Clipped | None
 
 
 @dataclass(frozen=True)
@@ -73,9 +85,14 @@ class Output:
     batch: Group
     m: Group
     n: Group
+    ragged: str | None = None  # m or n, if a tile stops along it at its own `end`
+
+    @property
+    def _outer(self) -> Group:
+        return tuple(loop for loop in self.batch if loop in self.access.offset.coefficients)
 
     def _axes(self, turned: bool) -> list[Group]:
-        return [*((self.m, self.n) if turned else (self.n, self.m)), *((loop,) for loop in self.batch)]
+        return [*((self.m, self.n) if turned else (self.n, self.m)), *((loop,) for loop in self._outer)]
 
     def conditions(self, turned: bool) -> list[Int]:
         dtype, axes = self.access.dtype, self._axes(turned)
@@ -83,7 +100,16 @@ class Output:
             return [ZERO]
         return [*map_conditions(self.access, axes), extent_of(axes[0]).multiple_of(16 // dtype.bytes)]
 
-    def by_tma(self, draft: Draft, params: Params, store: Store, *, held: int = 0, streams: bool = False) -> TmaStore:
+    def by_tma(
+        self,
+        draft: Draft,
+        params: Params,
+        store: Store,
+        *,
+        held: int = 0,
+        streams: bool = False,
+        has_gaps: bool = False,
+    ) -> TmaStore:
         """An output that `streams` is the first to leave L2."""
         draft.require(self.conditions(store.turned))
         box = (_WARP_ROWS, store.columns) if store.turned else (store.columns, _WARP_ROWS)
@@ -93,8 +119,15 @@ class Output:
             store.element_bytes * box[0],
         )
         name = params.tensor_map("y", tensor_map(self.access, self._axes(store.turned), box, swizzle_bytes, dtype))
-        at = [*("mn" if store.turned else "nm"), *map(indices.name, self.batch)]
-        lines = ["const int batch = tile.batch;", *indices.split("batch")] if self.batch else []
+        at = [*("mn" if store.turned else "nm"), *map(indices.name, self._outer)]
+        lines = ["const int batch = tile.batch;", *indices.split("batch")] if self._outer else []
         policy = ", /* evict_first */ true" if streams else ""
         lines.append(f"tma_store_{len(at)}d({name}, from, {{{', '.join(at)}}}{policy});")
-        return TmaStore(name, dtype, lines, held)
+        return TmaStore(name, dtype, lines, held, has_gaps, self._clipped(params))
+
+    def _clipped(self, params: Params) -> Clipped | None:
+        if not self.ragged:
+            return None
+        indices = Indices(params, {"batch": self.batch, "m": self.m, "n": self.n})
+        limit, address = indices.extent("n" if self.ragged == "m" else "m"), indices.address("y_at", self.access, True)
+        return Clipped(self.ragged, limit, indices.declarations([self.access]), address)

@@ -3,22 +3,26 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
+from kgen.engines.contraction.groups import table_bytes
+from kgen.engines.contraction.wgmma.arithmetic import CHAINED, PLAIN, Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Wiring
 from kgen.engines.contraction.wgmma.gather import GatherFeed
 from kgen.engines.contraction.wgmma.quantised import Way
 from kgen.engines.contraction.wgmma.raw import RawFeed
 from kgen.engines.contraction.wgmma.row_folds import mail_bytes
+from kgen.engines.contraction.wgmma.rows import RowFeed, rounds
 from kgen.engines.pipeline.layout import Ring, SharedLayout
 from kgen.engines.pipeline.roles import GROUP_ROWS, Roles
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.pipeline.tma import Slot
+from kgen.symbolic import round_up
 
 LONGEST_SIDE = 256
 _OTHER_REGISTERS, _OTHER_REGISTERS_GATHERING = 36, 24  # a consumer's, besides its sums and pieces
 _CROWDING_SUMS, _EXTRA_REGISTERS = 160, 16  # beside more sums than that, each of the epilogue's loads counts
 # A gathering producer holds its share of a step's b in registers.
 _SMALL_GATHER, _SMALL_GATHER_REGISTERS, _LARGE_GATHER_REGISTERS = 4096, 88, 104
+_ROW_GATHER_REGISTERS = 40  # besides those that hold where each of a producer's rows starts
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Blocking:
     consumers: int  # warpgroups
     pingpong: bool
     cluster: int  # blocks along m that share b
+    table: int = 0  # the groups that shared memory has room for
 
     @property
     def wiring(self) -> Wiring:
@@ -64,8 +69,16 @@ class Blocking:
         roles = Roles(consumers=self.consumers, pingpong=self.pingpong, abreast=self.abreast, cluster=self.cluster)
         if not self.gathering:
             return roles
+        if self.gathers_rows:
+            registers = _ROW_GATHER_REGISTERS + round_up(2 * rounds(self.gathering[0]), 16)
+            return replace(roles, gathers=True, producer_registers=registers)
         registers = _LARGE_GATHER_REGISTERS if self.tile[1] * self.tile[2] > _SMALL_GATHER else _SMALL_GATHER_REGISTERS
         return replace(roles, gathers=True, producer_registers=registers)
+
+    @property
+    def rests(self) -> bool:
+        """Whether a consumer leaves the tensor cores to the other where its rows all lie past a group's end."""
+        return self.wiring.form.ragged == "m" and (self.roles.stacked > 1 or self.cluster > 1)
 
     @property
     def blocks_m(self) -> int:
@@ -76,7 +89,11 @@ class Blocking:
     def gathering(self) -> tuple[Slot, ...]:
         """The slots that the producers fill themselves."""
         pairs = ((self.a, self.wiring.a), (self.b, self.wiring.b))
-        return tuple(slot for slot, feed in pairs if isinstance(feed, GatherFeed))
+        return tuple(slot for slot, feed in pairs if isinstance(feed, GatherFeed | RowFeed))
+
+    @property
+    def gathers_rows(self) -> bool:
+        return any(isinstance(feed, RowFeed) for feed in self.wiring.feeds)
 
     @cached_property
     def a(self) -> Slot:
@@ -103,7 +120,9 @@ class Blocking:
 
     def layout(self, stages: int, store: Store, slabs: int) -> SharedLayout:
         ring = Ring("ring", self.slots, stages, self.gathering)
-        return SharedLayout((ring,), self.roles.consumer_warps, slabs, store.slab_bytes, self._mail_bytes)
+        return SharedLayout(
+            (ring,), self.roles.consumer_warps, slabs, store.slab_bytes, self._mail_bytes + table_bytes(self.table)
+        )
 
     @cached_property
     def _mail_bytes(self) -> int:
@@ -153,9 +172,15 @@ class Blocking:
             return "it widens tiles whose rows are a power of two"
         if block_n % (self.b.box_rows or 1):
             return f"this loader fills a multiple of {self.b.box_rows} of a tile's n"
+        is_plain = (self.arithmetic.transform, self.arithmetic.fold) == (PLAIN, CHAINED)
+        if self.wiring.form.ragged == "k" and (not is_plain or any(slot.k_major for slot in self.slots)):
+            return "it sums over groups only of 16-bit operands that are not contiguous along the sum"
         if self.b.lines % (8 * self.cluster):
             return "each block of a cluster loads a multiple of 8 lines of b"
-        if self.gathering and (self.cluster > 1 or any(slot.rows not in (16, 32, 64, 128) for slot in self.gathering)):
+        if self.gathers_rows and self.cluster > 1:
+            return "it gathers rows with no cluster"
+        cut_up = () if self.gathers_rows else self.gathering
+        if cut_up and (self.cluster > 1 or any(slot.rows not in (16, 32, 64, 128) for slot in cut_up)):
             return "it gathers tiles whose sides are powers of two up to 128, and with no cluster"
         sums = self.products * self.blocks_m * block_n // 2 * self.arithmetic.fold.sets
         pieces = self.blocks_m * self.arithmetic.a_registers(block_k)
@@ -163,7 +188,7 @@ class Blocking:
             pieces = self.way.widening.registers(self.blocks_m, block_k)
         pieces += self.way.scaling.registers(self.blocks_m, block_n) if self.way.scaling else 0
         extras = _EXTRA_REGISTERS * len(self.wiring.form.epilogue.loads) if sums > _CROWDING_SUMS else 0
-        others = _OTHER_REGISTERS_GATHERING if self.gathering else _OTHER_REGISTERS
+        others = _OTHER_REGISTERS_GATHERING if cut_up else _OTHER_REGISTERS
         if sums + pieces + extras + others > self.roles.consumer_registers:
             return "a consumer's share of the tile does not fit its registers"
         return None

@@ -3,6 +3,7 @@
 from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import combine_terms
+from kgen.engines.contraction.wgmma import rows as gathering
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.factors import LONGEST_RUN
 from kgen.engines.pipeline.sinks import Store
@@ -12,6 +13,7 @@ _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epi
 # Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
 _ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
+_COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
 _COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itself
 
 
@@ -22,6 +24,11 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     products = blocking.products * len(kind.transform.products)
     multiplying = waves * steps * 2 * block_m * block_n * block_k * products / rate
+    if blocking.rests and facts.spread:
+        own_rows, job_rows = block_m // blocking.roles.stacked, block_m * blocking.cluster
+        busy = facts.spread.tiles(own_rows) * own_rows / (facts.spread.tiles(job_rows) * job_rows)
+        # The blocks of a cluster keep in step, so one that rests only saves power.
+        multiplying *= max(busy, (1 + busy) / 2 * (blocking.cluster > 1))
     loaded = waves * steps * sum(slot.loaded_bytes / slot.cluster for slot in blocking.slots)
     stored = blocking.wiring.form.epilogue.main
     # Instructions that each of a warp's threads spends on one tile's epilogue.
@@ -36,7 +43,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     buffered = (layout.slabs + blocking.held_slabs(store, layout.slabs)) * store.slab_bytes * 4 * blocking.roles.sharing
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
-    gathered = sum(slot.rows * block_k for slot in blocking.gathering)
+    gathered = sum(slot.rows * block_k for slot in blocking.gathering if not blocking.gathers_rows)
     feeds = blocking.wiring.feeds
     return {
         "launch": 2.5,
@@ -72,6 +79,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **_sink_terms(blocking, facts, exposed),
+        **_row_terms(blocking, waves * steps, stages),
         **_quantised_terms(blocking, waves * steps),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
@@ -82,6 +90,17 @@ def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, flo
     """The tensor cores wait for all of a sink's work, at the ends of `exposed` tiles."""
     instructions = exposed * blocking.tile[0] * blocking.tile[1] / 128 * facts.epilogue_ops
     return {"sinks": instructions * _SINK_CYCLES / cost.CYCLES_PER_US} if blocking.wiring.form.epilogue.sinks else {}
+
+
+def _row_terms(blocking: Blocking, steps: int, stages: int) -> dict[str, float]:
+    """A producer that gathers rows waits for L2 once in so many steps as it has in flight. `steps` are one SM's."""
+    if not blocking.gathers_rows:
+        return {}
+    cycles = max(
+        _CACHE_CYCLES / (gathering.lag(stages) + 1),
+        _STEP_CYCLES + _COPY_CYCLES * gathering.rounds(blocking.gathering[0]),
+    )
+    return {"rows_bound": steps * cycles / cost.CYCLES_PER_US}
 
 
 def _quantised_terms(blocking: Blocking, steps: int) -> dict[str, float]:

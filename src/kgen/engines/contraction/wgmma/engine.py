@@ -3,9 +3,11 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kgen.engines import cost
-from kgen.engines.contraction.facts import Facts, facts_of
+from kgen.engines.contraction.facts import Facts, extents_of, facts_of
+from kgen.engines.contraction.groups import table_groups
 from kgen.engines.contraction.split import without_empty_parts
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic, arithmetic_of
 from kgen.engines.contraction.wgmma.blocking import LONGEST_SIDE, Blocking
@@ -13,11 +15,11 @@ from kgen.engines.contraction.wgmma.cost import terms_of
 from kgen.engines.contraction.wgmma.loaders import LOADERS, loaders
 from kgen.engines.contraction.wgmma.lowering import lower
 from kgen.engines.contraction.wgmma.quantised import QUANTISED_LOADERS, Way, quantised_ways
+from kgen.engines.contraction.wgmma.rows import with_rows_gathered
 from kgen.engines.contraction.wgmma.sinks import sinks_refusal, store_of
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
-from kgen.normal.loops import extent_of
 from kgen.symbolic import ceil_div, round_up
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
@@ -59,9 +61,10 @@ def _tiles_of_whole_rows(
 def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Blocking, int]]:
     """Each with its count of tiles."""
     sms, may_take_turns = facts.target.sm_count, way.arithmetic.fold.overlaps and not way.widening
+    table = table_groups(way.wiring.form, request.values)
     for tile in request.options("tile", _tiles(facts, way)):
-        rows, columns = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1])
-        many = facts.batch * rows * columns > sms
+        rows = ceil_div(facts.m, tile[0])
+        many = facts.tiles(*tile[:2]) > sms
         for pingpong in request.options("pingpong", YES_NO if many and may_take_turns else ("no",)):
             takes_two = pingpong == "yes" or tile[0] % 128 == 0 or tile[1] > LONGEST_SIDE
             consumers = request.options("consumers", (2,) if takes_two else (1,))
@@ -69,8 +72,8 @@ def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Block
                 "cluster", (1, 2) if (rows % 2 == 0 or rows > 16) and facts.k > 2 * tile[2] else (1,)
             )
             for count, cluster in itertools.product(consumers, clusters):
-                tiles = facts.batch * ceil_div(rows, cluster) * cluster * columns
-                yield Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster), tiles
+                tiles = facts.tiles(tile[0] * cluster, tile[1]) * cluster
+                yield Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster, table=table), tiles
 
 
 def _splits(tiles: int, steps: int, sms: int) -> list[int]:
@@ -87,11 +90,12 @@ def _splits(tiles: int, steps: int, sms: int) -> list[int]:
 
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
+    form = form.by_choice or form
     arithmetic = arithmetic_of(form) if request.target.has("wgmma") else f"{request.target.name} has no wgmma"
     if isinstance(arithmetic, str):
         yield Rejection({}, arithmetic, matters=request.target.has("wgmma"))
         return
-    batch, m, n, k = (extent_of(group)(request.values) for group in (form.batch, form.m, form.n, form.k))
+    batch, m, n, k = extents_of(form, request.values)
     if not k or (not request.pins and batch * m * n * k < _SMALLEST_PRODUCT):
         yield Rejection({}, "the problem is too small to pay for TMA")
         return
@@ -101,7 +105,10 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
         not arithmetic.transform.in_registers and 0.5 < batch * m * n / (128 * 256 * request.target.sm_count) < 2
     )
     either_way = (
-        isinstance(form, Convolution) or (m < n and (m <= 128 or arithmetic.transform.in_registers)) or few_waves
+        isinstance(form, Convolution)
+        or (m < n and (m <= 128 or arithmetic.transform.in_registers))
+        or few_waves
+        or form.groups
     )
     spares_weights = False
     for swap in request.options("swap", ("no",) if form.epilogue.row_folds else YES_NO):
@@ -130,17 +137,23 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
 
 def _copies_weights(form: Contraction, request: Request) -> bool:
     """Whether it would write a large operand to memory in more bits than it has, for few rows of the other."""
-    (few, _), (many, weights) = sorted(
-        ((extent_of(rows)(request.values), x) for rows, x in ((form.m, form.a), (form.n, form.b))), key=lambda x: x[0]
-    )
+    _, m, n, _ = extents_of(form, request.values)
+    (few, _), (many, weights) = sorted(((m, form.a), (n, form.b)), key=lambda x: x[0])
     is_widened = weights.main is not None and weights.main.dtype.bits < weights.dtype.bits <= 16
     return is_widened and not isinstance(form, Convolution) and few <= _MOST_ROWS_WITH_NO_COPY < many
 
 
 def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Rejection]:
-    facts = facts_of(way.wiring.form, request)
-    for blocking, tiles in _blockings(way, facts, request):
-        yield from _candidates(blocking, tiles, facts, request, swap)
+    facts, ways = facts_of(way.wiring.form, request), [way]
+    if gathering := with_rows_gathered(way.wiring, (way.arithmetic.a_type, way.arithmetic.b_type), request):
+        wirings = {choice: gathering if choice == "yes" else way.wiring for choice in request.options("gather", YES_NO)}
+        ways = [replace(way, wiring=replace(x, knobs={**x.knobs, "gather": choice})) for choice, x in wirings.items()]
+    elif request.pins.get("gather") == "yes" and not way.wiring.form.groups:
+        yield Rejection({"swap": swap}, "it gathers only the rows of a product in groups")
+        return
+    for each in ways:
+        for blocking, tiles in _blockings(each, facts, request):
+            yield from _candidates(blocking, tiles, facts, request, swap)
 
 
 def _candidates(
@@ -188,7 +201,7 @@ def _candidates(
 _KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}
 ENGINE = Engine(
     "wgmma",
-    {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "loader": (*LOADERS, *QUANTISED_LOADERS)},
+    {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "gather": YES_NO, "loader": (*LOADERS, *QUANTISED_LOADERS)},
     _propose,
     frozenset({"wgmma"}),
 )

@@ -38,7 +38,7 @@ def _stays(affine: Affine, group: Group, run: int) -> list[Int]:
 def _position_stays(lookup: Lookup, group: Group, run: int) -> list[Int]:
     def is_block(node: Node) -> bool:
         """As in `index(k) // 128`."""
-        if not isinstance(node, Apply) or node.function.name != "//" or len(group) != 1:
+        if not isinstance(node, Apply) or node.function.name != "//" or len(group) != 1 or group[0].is_ragged:
             return False
         index, length = lookup.leaves.get(uncast(node.args[0])), uncast(node.args[1])
         counts_up = index is not None and index.counts and dict(index.offset.coefficients) == {group[0]: ONE}

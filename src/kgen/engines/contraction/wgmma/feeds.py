@@ -15,7 +15,7 @@ from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, plus, tensor_map
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import Access, Group, Merger, extent_of
+from kgen.normal.loops import Access, Group, Merger, extent_of, is_ragged
 from kgen.tables.dtypes import F32, TF32, DType
 
 
@@ -36,8 +36,8 @@ class Feed(Protocol):
     def pack_bytes(self) -> float:
         """What a pre-pass reads and writes; 0 if there is none."""
 
-    def lower(self, draft: Draft, params: Params, slot: Slot) -> TmaLoad | Gather:
-        """Add any pre-pass to the draft, and the tensor map to the parameters."""
+    def lower(self, draft: Draft, params: Params, slot: Slot) -> object:
+        """Add any pre-pass to the draft, and the tensor map to the parameters. Returns what a template spells out."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def batch_coordinates(params: Params, batch: Group, wanted: Group) -> tuple[list
 def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
     forms = [form]
     outer_m, outer_n = form.m[:-1], () if form.epilogue.row_folds else form.n[:-1]
-    if (outer_m or outer_n) and not any(access.guards for access in form.accesses):
+    if (outer_m or outer_n) and not form.groups and not any(access.guards for access in form.accesses):
         # TMA walks one loop for each side of a tile. The others can be batch loops, at the cost of more ragged tiles.
         forms.append(replace(form, batch=form.batch + outer_m + outer_n, m=form.m[-1:], n=form.n[len(outer_n) :]))
     for each in forms:
@@ -133,13 +133,14 @@ def stored_as(operand: Operand, dtype: DType) -> Access | None:
 
 def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
     k = form.k
-    if form.has_factors and operand.plain and not operand.plain.guards:
+    if form.groups or (form.has_factors and operand.plain and not operand.plain.guards):
         # The loops that another's scales keep apart may be one for this operand.
         merger = Merger(operand.accesses)
         rows, k, operand = merger.group(rows), merger.group(k), operand.mapped(merger.access)
     layout, batch = layout_of(operand, rows, k, request), varying(form.batch, operand)
     # wgmma transposes only 16-bit operands; an f32 one that is cut up in registers can lie either way.
-    k_major = layout.k_major or planes > 1 or not (dtype.bits == 16 or dtype == F32)
+    k_major = layout.k_major or planes > 1 or is_ragged(rows) or not (dtype.bits == 16 or dtype == F32)
+    k_major = k_major and not (is_ragged(k) and dtype.bits == 16)  # TMA starts a line only at a multiple of 16 bytes
     axes = [*((k, rows) if k_major else (rows, k)), *((loop,) for loop in batch)]
     access = stored_as(operand, dtype)
     in_place = access is not None and request.holds(map_conditions(access, axes))

@@ -39,7 +39,7 @@ class GatherFeed:
 
 def gathered(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
     simple = all(len(group) <= 1 for group in (form.m, form.n, form.k)) and not any(x.guards for x in form.accesses)
-    if not (arithmetic.transform is PIECES and simple and form.a.plain and form.b.plain):
+    if not (arithmetic.transform is PIECES and simple and form.a.plain and form.b.plain) or form.groups:
         return
     a = matrix_feed(form, form.a, form.m, arithmetic.a_type, 1, request)
     if a.pack_bytes:

@@ -3,19 +3,22 @@
 import functools
 from dataclasses import dataclass
 
+from kgen.emit.params import Params
 from kgen.engines.contraction.epilogue import Finisher, finisher
 from kgen.engines.contraction.facts import Facts, begin
+from kgen.engines.contraction.groups import chosen_order, group_order
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.contraction.wgmma.arithmetic import PAIRED_TEMPLATE, Arithmetic
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.feeds import Gather
 from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
+from kgen.engines.contraction.wgmma.rows import RowGather, lag
 from kgen.engines.contraction.wgmma.scaling import ScalingCode
 from kgen.engines.contraction.wgmma.sinks import further_sinks, store_code
 from kgen.engines.contraction.wgmma.widening import WideningCode
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.kernel import PipelineCode, launch
-from kgen.engines.pipeline.order import bands
+from kgen.engines.pipeline.order import TileOrder, bands
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.pipeline.tma import Slot, TmaLoad
 from kgen.normal.loops import extent_of
@@ -29,9 +32,14 @@ class _Code(PipelineCode):
     a: Slot
     b: Slot
     gathers: list[Gather]
+    rows: RowGather | None
+    lag: int
     steps: str  # of every tile, unless there is a walk
     walk: WalkCode | None
     may_be_empty: bool  # a tile may have no steps
+    is_grouped: bool
+    ragged: str | None
+    rests: bool
     arithmetic: Arithmetic
     transform: str  # its template
     twin: Slot | None
@@ -55,6 +63,18 @@ def _instruction(blocking: Blocking) -> WarpgroupInstruction:
     )
 
 
+def _order(draft: Draft, params: Params, blocking: Blocking, parts: int) -> TileOrder:
+    form, (block_m, block_n, _), cluster = blocking.wiring.form, blocking.tile, blocking.cluster
+    if form.ragged:
+        return group_order(draft, params, form, (block_m, block_n), parts=parts, stacked=cluster, table=blocking.table)
+    batch, job_rows = form.groups.others(form.batch) if form.groups else extent_of(form.batch), block_m * cluster
+    rows, columns = ceil_div(extent_of(form.m), job_rows), ceil_div(extent_of(form.n), block_n)
+    order = bands(
+        params, batch=batch, rows=rows, columns=columns, job_rows=job_rows, parts=parts, batched=bool(form.batch)
+    )
+    return chosen_order(draft, params, form.groups, order) if form.groups else order
+
+
 def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
     wiring, form, (block_m, block_n, block_k) = blocking.wiring, blocking.wiring.form, blocking.tile
     transform, takers = blocking.arithmetic.transform, further_sinks(form)
@@ -63,16 +83,12 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
     sums, layout = destination(draft, form, parts), blocking.best_layout(stages, store, facts.target.shared_bytes)
     widening, scaling = blocking.way.widening, blocking.way.scaling
     scales = [*scaling.rows.accesses, *scaling.columns.accesses] if scaling else []
-    params = draft.params([*sums.accesses, *scales, *(form.accesses if blocking.gathering or widening else ())])
+    params = draft.params(
+        [*sums.accesses, *scales, *form.ends, *(form.accesses if blocking.gathering or widening else ())]
+    )
     feeds = [feed.lower(draft, params, slot) for feed, slot in zip(wiring.feeds, blocking.slots, strict=True)]
     walk = wiring.walk.lower(params, parts) if wiring.walk else None
     stored = store_code(draft, params, form, facts, store, blocking.held_slabs(store, layout.slabs))
-    job_rows = block_m * blocking.cluster
-    batch, rows, columns = (
-        extent_of(form.batch),
-        ceil_div(extent_of(form.m), job_rows),
-        ceil_div(extent_of(form.n), block_n),
-    )
     ending = functools.reduce(lambda left, taker: taker.leaves(left), takers, sums)
     code = _Code(
         tile=(block_m, blocking.columns),
@@ -82,12 +98,15 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
         b=blocking.b,
         loads=[feed for feed in feeds if isinstance(feed, TmaLoad)],
         gathers=[feed for feed in feeds if isinstance(feed, Gather)],
+        rows=next((feed for feed in feeds if isinstance(feed, RowGather)), None),
+        lag=lag(stages),
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
         walk=walk,
-        may_be_empty=walk is not None and walk.may_be_empty,
-        order=bands(
-            params, batch=batch, rows=rows, columns=columns, job_rows=job_rows, parts=parts, batched=bool(form.batch)
-        ),
+        may_be_empty=walk.may_be_empty if walk else bool(form.groups),
+        order=_order(draft, params, blocking, parts),
+        is_grouped=bool(form.groups),
+        ragged=form.ragged,
+        rests=blocking.rests,
         arithmetic=blocking.arithmetic,
         transform=PAIRED_TEMPLATE if blocking.twin and not widening else transform.template,
         twin=blocking.twin,

@@ -9,7 +9,7 @@ from kgen.emit.params import Params
 from kgen.engines.contraction.wgmma.feeds import batch_coordinates
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import SWIZZLE_BYTES, Slot, TmaLoad, map_conditions, plus
-from kgen.normal.loops import Access, Affine, Assume, Group, Loop, Merger, extent_of, innermost
+from kgen.normal.loops import Access, Affine, Assume, Group, Loop, Merger, extent_of, innermost, is_ragged
 from kgen.plan import Pointer, TensorMap
 from kgen.symbolic import ONE, Int, Values, ceil_div, lift
 from kgen.tables.dtypes import S32, U8
@@ -94,6 +94,8 @@ def _readings(access: Access, rows: Group, k: Group, values: Values) -> Iterator
     per_word = 32 // access.dtype.bits
     if len(k) == 1:
         yield "k", extent_of(k), rows, [access.stride(k[0]).equals(1)], (0,)
+    if is_ragged(rows):
+        return
     if len(k) == 2 and len(rows) == 1:
         words = [k[1].extent.equals(per_word), access.stride(k[1]).equals(1), access.stride(rows[0]).equals(per_word)]
         yield "words", extent_of(rows) * per_word, k[:1], words, (0,)

@@ -77,17 +77,18 @@ def scaling_of(form: Contraction, request: Request) -> Scaling | None:
         return None
     cores, scales = [], []
     for operand in (form.a, form.b):
-        parts = [part_of(operand, factor) for factor in factors_of(operand.value)]
-        moving = [x for x in parts if not request.holds(constancy(x.loads.values(), form.k, INSTRUCTION_K))]
+        factors = [part_of(operand, factor) for factor in factors_of(operand.value)]
+        moving = [x for x in factors if not request.holds(constancy(x.loads.values(), form.k, INSTRUCTION_K))]
         if len(moving) != 1:
             return None
-        others = [build.cast(x.value, F32) for x in parts if x is not moving[0]] or [build.constant(1, F32)]
+        others = [build.cast(x.value, F32) for x in factors if x is not moving[0]] or [build.constant(1, F32)]
         cores.append(part_of(operand, uncast(moving[0].value)))
         scales.append(part_of(operand, functools.reduce(functools.partial(build.apply, "*"), others)))
     types = operand_types(replace(product, args=tuple(core.value for core in cores)))
     if types[0] == F32:
         return None
-    a, b = (replace(core, dtype=dtype) for core, dtype in zip(cores, types, strict=True))
+    parts = zip(cores, types, (form.a, form.b), strict=True)
+    a, b = (replace(core, dtype=dtype, is_picked=whole.is_picked) for core, dtype, whole in parts)
     run = longest_run(request.holds, (access for scale in scales for access in scale.accesses), form.k)
     column_run = longest_run(request.holds, scales[1].accesses, form.n)
     return Scaling(replace(form, a=a, b=b), scales[0], scales[1], run, column_run)

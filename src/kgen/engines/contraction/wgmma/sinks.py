@@ -46,16 +46,18 @@ def further_sinks(form: Contraction) -> list[Taker]:
 def sinks_refusal(form: Contraction, facts: Facts, block_n: int, parts: int, swapped: bool) -> str | None:
     if form.epilogue.sinks and parts > 1:
         return "it fuses only where k is not split"
+    if form.groups and not form.ragged and parts > 1:
+        return "it splits k only for rows that are sorted by group"
     return next(filter(None, (taker.refusal(facts, block_n, swapped) for taker in further_sinks(form))), None)
 
 
 def _output(form: Contraction) -> Output:
     store = form.epilogue.stores[0]
-    if not form.has_factors or store.guards:
-        return Output(store, form.batch, form.m, form.n)
+    if not (form.has_factors or form.groups) or store.guards:
+        return Output(store, form.batch, form.m, form.n, form.ragged_rows)
     merger = Merger([store])
     m, n = merger.group(form.m), merger.group(form.n)
-    return Output(merger.access(store), form.batch, m, n)
+    return Output(merger.access(store), form.batch, m, n, form.ragged_rows)
 
 
 def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, parts: int) -> Store:
@@ -82,4 +84,4 @@ def store_code(draft: Draft, params: Params, form: Contraction, facts: Facts, st
         return DirectStore() if store.kind == "direct" else RowStore()
     # An output that cannot stay in L2 anyway should not push the operands out; that is worth 5% where it dominates.
     streams = facts.out_bytes > max(_HALF_OF_L2_BYTES, _DOMINANT_SHARE * facts.total_bytes)
-    return _output(form).by_tma(draft, params, store, held=held, streams=streams)
+    return _output(form).by_tma(draft, params, store, held=held, streams=streams, has_gaps=bool(form.groups))
