@@ -146,6 +146,25 @@ def plain_matmul(random):
     return _finish(spec, f"matmul({a}, {b})", ["m", "n"], shuffled=False)
 
 
+def grouped_matmul(random):
+    """Rows that are sorted by group, or that choose one. Each group has weights of its own, or else a sum."""
+    rows, columns = ["t", *["r"] * (random.random() < 0.3)], ["n"]
+    spec, is_plain = Spec(random, [*rows, "e", "n", "k"], 1 << 18), random.random() < 0.6
+    types = [random.choice(["f16", "bf16"])] * 2 if is_plain else _operand_types(spec)
+    if random.random() < 0.4:
+        spec.lines.append(f"let g = segment({spec.input(random.choice(['s32', 's64']), ['e'])} over e to t)")
+    else:
+        spec.lines.append(f"let g = {spec.input('s32', rows[: random.randint(1, 2)])}  # a choice")
+    x = spec.input(types[0], [*rows, "k"], not is_plain)
+    if random.random() < 0.25:
+        masked = (f"where(g == index(e), {value}, 0)" for value in (spec.input(types[1], [*rows, *columns]), x))
+        return _finish(spec, f"matmul({', '.join(masked)} over {', '.join(rows)})", ["e", *columns, "k"], False)
+    value = f"matmul({x}, {spec.input(types[1], ['e', *columns, 'k'], not is_plain)}[e=g] over k)"
+    if random.random() < 0.4:
+        value = f"({value} + {spec.input('f32', ['e', *columns])}[e=g])"
+    return _finish(spec, value, [*rows, *columns], not is_plain)
+
+
 def matmul_and_reduction(random):
     batch = ["b"] if random.random() < 0.3 else []
     spec, dims = Spec(random, [*batch, "m", "n", "k"], 1 << 21), [*batch, "m", "n"]
@@ -328,7 +347,7 @@ def top(random):
 # By the shape of region that they are likely to have.
 KINDS = {
     "attention": [attention],
-    "contraction": [matmul, plain_matmul, quantised_matmul, convolution],
+    "contraction": [matmul, plain_matmul, quantised_matmul, grouped_matmul, convolution],
     "gated": [gated_matmul],
     "spanning rows": [matmul_and_reduction],
     "whole rows": [matmul_and_norm],
@@ -336,6 +355,7 @@ KINDS = {
     "scatter_sum": [scatter_sum],
     "scan": [running_sum],
     "top": [top],
+    "sort": [grouped_matmul],
     "map": [elementwise, picks],
     "reduction": [reduction],
 }

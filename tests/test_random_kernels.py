@@ -9,7 +9,7 @@ from random_kernels import KINDS, mixed_convolution, mixed_matmul
 
 from kgen.check.edges import edge_sizes, reduced_sizes
 from kgen.check.validate import validate
-from kgen.engines.schedule import FUSE
+from kgen.engines.schedule import FUSE, SORT
 from kgen.engines.shapes import SHAPES
 from kgen.errors import Unsupported
 from kgen.partition.memory import joined
@@ -44,6 +44,8 @@ class Case:
         self.offsets = {name: 1 for name in tensors if draw.random() < 0.08}
         addresses = {name: self.offsets.get(name, 0) * tensor.dtype.bytes for name, tensor in tensors.items()}
         self.search = Search(self.problem.program, self.problem.sizes, self.target, addresses)
+        may_sort = "# a choice" in self.text and not self.is_empty
+        self.pins = {SORT: "yes"} if may_sort and draw.random() < 0.7 else {}
 
     @property
     def is_empty(self):
@@ -82,7 +84,7 @@ class Case:
         """A cover with a region of this shape, and one of its schedules that has the pins; or None."""
         for fuse in ("no", "yes"):
             try:
-                cover = self.search.cover({FUSE: fuse})
+                cover = self.search.cover({FUSE: fuse, **self.pins})
                 for region in (region for region in cover.regions if region.shape == shape and not self.is_empty):
                     if (found := self.search.survey(region, pins)).candidates:
                         engine, candidate = self.draw.choice(found.candidates)
@@ -96,10 +98,12 @@ def drawn_for(*names):
     return random.Random(" ".join(map(str, (support.commit(), *names))))
 
 
-@pytest.mark.parametrize("kind", [kind for kinds in KINDS.values() for kind in kinds], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind", list({kind: 0 for kinds in KINDS.values() for kind in kinds}), ids=lambda kind: kind.__name__
+)
 def test_a_random_kernel_is_right(device, kind, seed):
     case = Case(drawn_for(kind.__name__, seed), kind, _TARGETS, device)
-    case.check(case.search.cover({}))
+    case.check(case.search.cover(case.pins))
 
 
 def goals_of(engine):

@@ -88,8 +88,8 @@ class _Sorter:
         summed = tuple(dim for dim in node.over if dim in self._rows)
         over = tuple(dim for dim in node.over if dim not in summed)
         product = replace(node, args=args, dims=(*summed, *node.dims), over=over)
-        back = build.pick(product, self._places)
-        self._plain[node] = replace(build.reduce("sum", back, summed), dims=node.dims) if summed else back
+        back = self._back(product)
+        self._plain[node] = build.reduce("sum", back, summed) if summed else back
         if not summed:
             self._sorted[node], self._bytes[node] = product, self._size(node)
 
@@ -100,9 +100,13 @@ class _Sorter:
         others = walk((arg for arg in node.args if arg not in self._sorted), stop=lambda x: not _is_elementwise(x))
         is_own = not any(isinstance(x, Product) for x in others)
         if is_own and not node.dtype.is_packed and self._size(node) <= self._bytes[node]:
-            self._plain[node], self._bytes[node] = build.pick(self._sorted[node], self._places), self._size(node)
+            self._plain[node] = replace(self._back(self._sorted[node]), dims=node.dims)
+            self._bytes[node] = self._size(node)
         elif not is_own:
             self._bytes[node] = 0
+
+    def _back(self, node: Node) -> Node:
+        return replace(build.pick(node, self._places), dims=node.dims)
 
     def _size(self, node: Node) -> float:
         return math.prod(self._sizes[dim] for dim in node.dims) * node.dtype.bytes
@@ -110,7 +114,7 @@ class _Sorter:
     def _rebuilt(self, node: Node, args: list[Node]) -> Node:
         """A value that had only some of the rows' dimensions has them all once it is sorted."""
         missing = (dim for dim in self._rows if dim not in node.dims)
-        return replace(node, args=tuple(args), dims=(*node.dims, *missing))
+        return replace(node, args=tuple(args), dims=args[0].dims if isinstance(node, Cast) else (*node.dims, *missing))
 
     def _in_order(self, root: Node) -> Node:
         """A value with its rows sorted. What is only read is gathered as it is read."""
