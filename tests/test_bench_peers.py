@@ -141,7 +141,7 @@ def operands_and_answers(body):
     for name, dense in tensors.items():
         strides = [stride(sizes) for stride in program.tensors[name].strides]
         tensors[name] = torch.empty_strided(dense.shape, strides, dtype=dense.dtype).copy_(dense)
-    return problem, prepared(program, tensors), answers
+    return problem, prepared(program, sizes, tensors), answers
 
 
 @pytest.mark.parametrize(("calls", "body"), CASES)

@@ -104,7 +104,8 @@ def test_an_eltwise_scale_is_not_dropped_in_silence(tmp_path):
     [
         ("--wtag=BA16a64b", "blocked"),
         ("--attr-post-ops=add:f32:3:AB8a8b", "blocked"),
-        ("--grouped=0:2:1+1 --attr-post-ops=mul:f32:3:grouped", "grouped"),
+        ("--grouped=0:2:1+1", "need the shapes MxK:2xKxN"),
+        ("--grouped=1:2:60+5", "the groups have 65 in all"),
         ("--encoding=csr+0.9::", "sparsity"),
         ("--attr-dropout=0.5:1", "dropout"),
         ("--attr-rounding-mode=dst:stochastic", "stochastic"),
@@ -157,6 +158,8 @@ def test_an_unsupported_problem_leaves_the_rest(tmp_path, options, reason):
         ("--attr-post-ops=add 1x1:1x1", "needs its operand's type"),
         ("--attr-post-ops=linear:1e+3 1x1:1x1", "alpha cannot be '1e'"),
         ("--attr-post-ops=linear:1:2:3:4 1x1:1x1", "too many fields"),
+        ("--grouped=0:3:1+1 2x3:3x3x5", "3 groups and 2 sizes"),
+        ("--grouped=0:3:even 2x3:3x3x5", "unknown profile"),
         ("--match=( 1x1:1x1", "not a regular expression"),
         ("--batch=absent", "cannot find the batch file"),
         ("--batch=sample.txt", "includes itself"),
@@ -167,10 +170,16 @@ def test_errors_name_the_place_and_the_cause(tmp_path, line, message):
         load(tmp_path, f"--reset\n{line}")
 
 
-@pytest.mark.parametrize("options", ["--grouped=0:4:balanced", ""])
-def test_the_shapes_of_a_grouped_matmul_are_unsupported(tmp_path, options):
-    (skipped,) = load(tmp_path, f"{options} 32x64:4x64x32").skipped
-    assert "grouped" in skipped.reason
+def test_the_shapes_of_a_grouped_matmul_need_its_groups(tmp_path):
+    (skipped,) = load(tmp_path, "32x64:4x64x32").skipped
+    assert "needs --grouped" in skipped.reason
+
+
+def test_groups_become_ends(tmp_path):
+    groups = "0:4:5+0+2+1:5,0:4:balanced.7,0:4:hot,0:4:hot.100"
+    library = load(tmp_path, f"--grouped={groups} 8x6:4x6x3 --grouped=0:4:decode 2x6:4x6x3 --grouped=1:2:2+4 8x6:6x3")
+    ends = {problem.contents["ends"] for problem in library.problems}
+    assert ends == {(5, 5, 7, 8), (2, 4, 6, 8), (4, 5, 6, 8), (8, 8, 8, 8), (0, 1, 1, 2), (2, 6)}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ SENT = "x: f16[t, d]; at: s32[t]"
 
 def work(body):
     (problem,) = load_text(f"kernel k {{ {body} }}").problems
-    return work_of(problem.program, problem.sizes, DEFAULT_TARGET)
+    return work_of(problem.program, problem.sizes, DEFAULT_TARGET, problem.contents)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def fill_compiler_cache(
     bits = make_inputs(open_device("gpu").xp, program, sizes, scalars, "normal", contents) if integers else {}
 
     configure(program)
-    sample = prepared(program, {name: like_the_races(tensor) for name, tensor in program.tensors.items()})
+    sample = prepared(program, sizes, {name: like_the_races(tensor) for name, tensor in program.tensors.items()})
     list(compiled_peers(program, sizes, scalars, sample, modes))
     torch.cuda.empty_cache()
 
@@ -114,7 +114,7 @@ def _entries(
     """Each peer's record, and its call for each set of operands. One that refused has no calls."""
     program = check.program
     with _blaming("PyTorch"):
-        operands = [prepared(program, tensors_of(memory)) for memory in sets]
+        operands = [prepared(program, check.sizes, tensors_of(memory)) for memory in sets]
     first = operands[0]
     previous = {tensor.name: first[tensor.name].clone() for tensor in program.outputs if tensor.name in program.loaded}
     run_ours()

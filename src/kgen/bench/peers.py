@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from kgen.bench import attention, flex, picks, pools, quantised, rows
+from kgen.bench import attention, flex, grouped, picks, pools, quantised, rows
 from kgen.bench.convolution import convolution
 from kgen.bench.cublaslt import Heats
 from kgen.bench.eager import Eager, Named, Rule, Tensors
@@ -19,6 +19,7 @@ from kgen.bench.products import beneath_widening
 from kgen.bench.scatters import scatter
 from kgen.model.graph import Apply, Cast, Load, Node, Pick, Product, Reduce, Scatter, Segment, walk
 from kgen.model.program import Program
+from kgen.normal.routing import with_rows_sorted
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
 from kgen.tables.dtypes import BF16, F16, S64, DType
@@ -82,11 +83,19 @@ def stand_ins(program: Program) -> dict[str, DType]:
     return {node.tensor: dtype for node in loads if isinstance(node, Load) and node.dtype.bits <= 8}
 
 
-def prepared(program: Program, tensors: Tensors) -> Tensors:
-    """Tensors of positions are int64, as PyTorch's users keep them. Converting them is not timed either."""
+def prepared(program: Program, sizes: Values, tensors: Tensors) -> Tensors:
+    """Tensors of positions are int64, as PyTorch's users keep them. Converting them is not timed either.
+
+    The ends of a product's groups stay as they are, since `_grouped_mm` takes int32.
+    """
+    kept = {grouping.position for grouping in grouped.groupings(program, sizes).values()}
     positions = [
         *(arg for node in program.nodes if isinstance(node, Pick) for arg in node.args[1:]),
-        *(node.args[isinstance(node, Scatter)] for node in program.nodes if isinstance(node, Scatter | Segment)),
+        *(
+            node.args[isinstance(node, Scatter)]
+            for node in program.nodes
+            if isinstance(node, Scatter | Segment) and node not in kept
+        ),
     ]
     reached = walk(positions, stop=lambda node: not isinstance(node, Apply | Cast))
     loads = {node.tensor for node in reached if isinstance(node, Load) and not node.dtype.is_float}
@@ -118,13 +127,23 @@ def peers_of(
     peer = functools.partial(_peer, program, sizes, scalars, sample)
     on_gpu = all(tensor.is_cuda for tensor in sample.values())
     found, plain = attentions(program), plain_rules()
+    if in_order := _in_groups(program, sizes):
+        made = functools.partial(_peer, in_order, sizes, scalars, sample)
+        tried = _tried(grouped.CALL, "whole", made, [grouped.grouped_mm, *plain])
+        yield replace(tried, prepares=quantised.DENSE in tried.calls) if isinstance(tried, Peer) else tried
     if found:
         yield from _attention_peers(Eager(program, sizes, scalars, sample, plain, {}), peer, modes, heats)
-    if all(one.is_small(sizes) for one in found):
+    if all(one.is_small(sizes) for one in found) and (not in_order or grouped.copies_little(program, sizes)):
         yield from _eager_peers(program, _dense(peer) if quantised.quantised_operands(program) else peer, on_gpu, heats)
         yield from _quantised_peers(program, peer)
     if modes:
         yield from compiled_peers(program, sizes, scalars, sample, modes)
+
+
+def _in_groups(program: Program, sizes: Values) -> Program | None:
+    """With its rows sorted, if it has products in groups."""
+    in_order = with_rows_sorted(program, sizes)
+    return in_order if grouped.groupings(in_order, sizes) else None
 
 
 Maker = Callable[..., Peer]  # of a role, some rules, and perhaps the BLAS library to prefer
@@ -202,10 +221,13 @@ def compiled_peers(
     """The compiler is given the eager peer's trace, since it could not follow the interpreter that makes the calls."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    in_order = _in_groups(program, sizes)
+    program = in_order or program
     peer = functools.partial(_peer, program, sizes, scalars, sample)
     facts = Eager(program, sizes, scalars, sample, plain_rules(), {})
     fused = functools.partial(attention.sdpa, backend=None)
     rules: list[Rule] = [fused, _without_scores, rows.cross_entropy, norm, pure_matmul, convolution, *_INDEXING]
+    rules = [grouped.grouped_mm, *rules] if in_order else rules
 
     def compiled(role: Role, mode: str) -> Peer:
         eager = peer(role, rules)
@@ -278,6 +300,8 @@ def _name(program: Program, calls: Sequence[str]) -> str:
         return "FlexAttention"
     if is_attention(program) and (backend := next((x for x in attention.BACKENDS if x in ", ".join(calls)), None)):
         return backend
+    if grouped.CALL in calls:
+        return f"torch.{grouped.CALL}"
     if len(program.products) != 1:
         return "PyTorch"
     if program.products[0].windows:

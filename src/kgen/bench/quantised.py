@@ -37,7 +37,7 @@ def quantised_operands(program: Program) -> list[Node]:
     return [x for x in operands if is_quantised(x) and (is_short or x.dtype.bits == 16)]
 
 
-def _prepared(eager: Eager, key: Node, nodes: list[Node], prepare: Callable[[], Any]) -> Any:
+def once_for_operands(eager: Eager, key: Node, nodes: list[Node], prepare: Callable[[], Any]) -> Any:
     addresses = tuple(eager.value(x).tensor.data_ptr() for x in walk(nodes) if isinstance(x, Load) and x.dims)
     timed = len(eager.calls)
     prepared = eager.remembered((key, addresses), prepare)
@@ -60,7 +60,7 @@ def dense_weights(eager: Eager, node: Node) -> None:
         return Named(eager.value(operand).expanded(dims, eager).to(dtype).contiguous(), dims)
 
     for operand in quantised_operands(program):
-        eager.known[eager.simplified(operand)] = _prepared(
+        eager.known[eager.simplified(operand)] = once_for_operands(
             eager, operand, [operand], functools.partial(widened, operand)
         )
 
@@ -105,7 +105,7 @@ def _int_mm(eager: Eager, node: Node) -> Named | None:
             sides.matrix([x], rows).to(torch.int8).contiguous() for x, rows in ((sides.a, sides.m), (sides.b, sides.n))
         ]
 
-    a, b = _prepared(eager, node, [node], prepare)
+    a, b = once_for_operands(eager, node, [node], prepare)
     return sides.result("_int_mm", torch._int_mm(a, b.t()))
 
 
@@ -136,7 +136,7 @@ def _scaled_mm(eager: Eager, node: Node) -> Named | None:
             return [a, b.t(), left.t().contiguous().t(), right.t()]
         return None
 
-    operands = _prepared(eager, node, [node], prepare)
+    operands = once_for_operands(eager, node, [node], prepare)
     return sides.result("_scaled_mm", torch._scaled_mm(*operands, out_dtype=torch.bfloat16)) if operands else None
 
 
@@ -168,7 +168,7 @@ def _int4pack_mm(eager: Eager, node: Node) -> Named | None:
                 return _packed(q + lift), group, torch.stack(tables, 2).transpose(0, 1).bfloat16().contiguous()
         return None
 
-    if not (weights := _prepared(eager, node, [sides.b], prepare)):
+    if not (weights := once_for_operands(eager, node, [sides.b], prepare)):
         return None
     x = sides.matrix([sides.a], sides.m).contiguous()
     multiply = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu

@@ -73,6 +73,8 @@ def choose_all(problems: Sequence[Problem], target: Target, tuned: bool, pool: P
         # A range has one asker, and any number of answers.
         for problem, chosen in zip(itertools.cycle(askers), answers[key].chosen):
             distinct = str(chosen) if isinstance(chosen, Error) else chosen.key if chosen.within else chosen.schedule
+            if problem.contents and isinstance(chosen, Chosen) and not chosen.within:
+                chosen = replace(chosen, work=work_of(problem.program, problem.sizes, target, problem.contents))
             runs.setdefault((problem, distinct), Run(problem, chosen))
     return list(runs.values())
 

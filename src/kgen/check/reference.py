@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from kgen.check import elementwise, positions
 from kgen.check.bounds import Value
 from kgen.check.data import decode
+from kgen.check.groups import Picked, by_groups, picked_operand
 from kgen.check.products import Arithmetic, product, weights_of
 from kgen.check.reductions import reduce
 from kgen.model import graph
@@ -39,6 +40,7 @@ class Reference:
     flushed_below: float = 0.0  # the matrix instructions take smaller operands as 0
     # Changes each value as soon as it is worked out.
     alter: Callable[[Node, Value], Value] = lambda node, value: value
+    most_copied: int = 1 << 16  # elements of the weights that rows pick; more are multiplied group by group
     _known: dict[_Key, Value] = field(default_factory=dict, init=False)
 
     def value(self, node: Node, window: Window) -> Value:
@@ -69,7 +71,10 @@ class Reference:
             branch = node.args[1 if condition.exact else 2]
             if condition.slack is None and len(branch.dims) == len(node.dims):
                 return [_key(branch, parts)]
-        return [_key(arg, {dim: parts[dim] for dim in dims}) for arg, dims in _sources(node, parts)]
+        return [_key(arg, {dim: parts[dim] for dim in dims}) for arg, dims in _sources(node, parts, self._picked(node))]
+
+    def _picked(self, node: Node) -> Picked | None:
+        return picked_operand(node, self.sizes, self.most_copied)
 
     def _compute(self, node: Node, args: list[Value], parts: positions.Ranges) -> Value:
         whole = _whole_dims(node)
@@ -114,12 +119,30 @@ class Reference:
             case Scatter():
                 return positions.scatter(xp, node, args, sizes, ranges, self.whole)
             case Product():
-                return product(xp, node, args, sizes, Arithmetic(self.program.math, self.whole, self.flushed_below))
+                return self._product(node, args, ranges)
             case graph.Reduce() | graph.Scan():
                 return reduce(xp, node, args[0], self.whole, keep=args[1] if args[1:] else None)
             case graph.Top():
                 return reduce(xp, node, args[0], self.whole, top=sizes[node.to])
         raise TypeError(node)
+
+    def _product(self, node: Product, args: list[Value], ranges: positions.Ranges) -> Value:
+        def multiply(one: Product, operands: list[Value]) -> Value:
+            arithmetic = Arithmetic(self.program.math, self.whole, self.flushed_below)
+            return product(self.xp, one, operands, self.sizes, arithmetic)
+
+        if not (picked := self._picked(node)):
+            return multiply(node, args)
+        alone, parts = replace(self), {dim: ranges.get(dim, range(self.sizes[dim])) for dim in node.space}
+
+        def weights_at(row: Mapping[str, int], position: Array) -> Value:
+            own = parts | {dim: parts[dim][at : at + 1] for dim, at in row.items()}
+            key = _key(picked.position, {dim: part for dim, part in own.items() if len(part) < self.sizes[dim]})
+            alone._known[key] = Value(position.reshape([1] * len(row)), picked.position.dims)
+            return alone.value(node.args[picked.place], {dim: _slice(part) for dim, part in own.items()})
+
+        extents = {dim: len(part) for dim, part in parts.items()}
+        return by_groups(self.xp, node, picked, (args[0], args[1]), extents, weights_at, multiply)
 
     def _number(self, number: int | float, dtype: DType) -> Value:
         exact = self.xp.asarray(round_to(np, np.asarray(float(number)), dtype))
@@ -154,8 +177,12 @@ class Reference:
         steps = {dim: max(1, self.sizes[dim]) for dim in dims if dim not in whole}
         factors = set(walk((x for node in nodes if isinstance(node, Product) for x in node.args), _is_collective))
         shapes = [(dims, frozenset(steps), 1)] + [
-            (node.dims + (node.over if isinstance(node, Segment) else ()), cut, room)
-            for node, cut in _cut_values(roots, steps)
+            (
+                tuple(dim for dim in node.dims if dim not in single) + (node.over if isinstance(node, Segment) else ()),
+                cut,
+                room,
+            )
+            for node, cut, single in _cut_values(roots, steps, self._picked)
             for room in [_FACTOR_ROOM if node in factors and not _is_collective(node) else 1]
         ]
 
@@ -197,9 +224,9 @@ def _whole_dims(node: Node) -> Dims:
     return tuple(dim for dim in node.over if dim in node.dims) if isinstance(node, Collective) else ()
 
 
-def _sources(node: Node, cut: Collection[str]) -> Iterator[tuple[Node, frozenset[str]]]:
+def _sources(node: Node, cut: Collection[str], picked: Picked | None) -> Iterator[tuple[Node, frozenset[str]]]:
     """The values that a node is worked out from, each with those of the `cut` dimensions that it is cut along too."""
-    for at, arg in enumerate(node.args):
+    for at, arg in enumerate((node.args[1 - picked.place], picked.position) if picked else node.args):
         whole = {*_whole_dims(node), *(node.over if isinstance(node, Collective) else ())}
         if isinstance(node, Pick) and at == 0:
             if isinstance(arg, Load):
@@ -212,10 +239,18 @@ def _sources(node: Node, cut: Collection[str]) -> Iterator[tuple[Node, frozenset
         yield arg, frozenset(dim for dim in arg.dims if dim in cut and dim not in whole)
 
 
-def _cut_values(roots: Iterable[Node], cut: Collection[str]) -> set[tuple[Node, frozenset[str]]]:
-    found, pending = set(), [(root, frozenset(cut) & set(root.dims)) for root in roots]
+def _cut_values(
+    roots: Iterable[Node], cut: Collection[str], picked_of: Callable[[Node], Picked | None]
+) -> set[tuple[Node, frozenset[str], Dims]]:
+    """Each with the dimensions that it is cut along, and those along which it is worked out one element at a time."""
+    found: set[tuple[Node, frozenset[str], Dims]] = set()
+    pending: list[tuple[Node, frozenset[str], Dims]] = [(root, frozenset(cut) & set(root.dims), ()) for root in roots]
     while pending:
         if (item := pending.pop()) not in found:
             found.add(item)
-            pending += _sources(*item)
+            (node, own, single), picked = item, picked_of(item[0])
+            pending += ((*source, single) for source in _sources(node, own, picked))
+            if picked:
+                weights = node.args[picked.place]
+                pending.append((weights, own & set(weights.dims), picked.position.dims))
     return found

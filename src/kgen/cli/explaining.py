@@ -70,7 +70,7 @@ def _of_region(problem: Problem, decision: Decision, found: Survey, alternatives
 
 
 def _of_whole(problem: Problem, target: Target, outcome: Outcome) -> _Sections:
-    choice, floor_us = outcome.choice, work_of(problem.program, problem.sizes, target).floor_us
+    choice, floor_us = outcome.choice, work_of(problem.program, problem.sizes, target, problem.contents).floor_us
     workspace = choice.workspace_bytes(plan_values(problem.sizes, target.sm_count, {}))
     shares = f" ({' + '.join(f'{part.estimate_us:.1f}' for part in choice.parts)})" if len(choice.parts) > 1 else ""
     return {

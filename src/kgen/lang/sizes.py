@@ -1,5 +1,6 @@
 """Turns a kernel's `size` lines into problems."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from kgen.symbolic import product
 _DEFAULT_ELEMENTS = 1 << 20  # in the largest tensor
 _DEFAULT_TAPS = 3
 _DEFAULT_TOP = 8
+_MOST_NAMED_VALUES = 16
 
 
 def problems_of(program: Program) -> list[Problem]:
@@ -50,9 +52,17 @@ def _problem(program: Program, size: syntax.Size) -> Problem:
     sizes, scalars = bind(program, {**stand_ins, **defaults, **given})
     if ranges:
         bind(program, {**stand_ins, **defaults, **given, **{name: extents[0] for name, extents in ranges.items()}})
-    name = f"{program.name}[{','.join(print_setting(setting, ',') for setting in size.settings)}]"
+    name = f"{program.name}[{','.join(_in_a_name(setting) for setting in size.settings)}]"
     contents = contents_of(program, defaults | given, sizes)
     return Problem(name, program, sizes, scalars, size.repeat, size.at, contents, ranges)
+
+
+def _in_a_name(setting: syntax.Setting) -> str:
+    """A tensor's values may be hundreds, so a checksum stands for most of them."""
+    text = print_setting(setting, ",")
+    if not isinstance(setting.value, tuple) or len(setting.value) <= _MOST_NAMED_VALUES:
+        return text
+    return f"{','.join(text.split(',')[:2])},..{zlib.crc32(text.encode()) & 0xFFFF:04x})"
 
 
 def _range(program: Program, setting: syntax.Setting) -> range:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from kgen.model.graph import Apply, Cast, Collective, Dims, Node, Pick, Reduce, Segment, Sort, uncast, walk
 from kgen.model.program import Program, Tensor
+from kgen.normal.precision import factors_of
 from kgen.normal.repeats import copies_last
 from kgen.symbolic import Values
 
@@ -35,6 +36,7 @@ class Outline:
         collectives = (x for x in program.nodes if isinstance(x, Collective))
         self.anchors = copies_last(x for x in collectives if not isinstance(x, Reduce | Segment))
         self.outputs: dict[Tensor, Node] = dict(zip(program.outputs, program.results, strict=True))
+        self._operands = {arg for product in program.products for arg in product.args}
         self._latest: dict[Node, int] = {}  # the place of the last anchor that a node depends on
         places: dict[Node, int] = {anchor: place for place, anchor in enumerate(self.anchors)}
         for sort in (x for x in self.anchors if isinstance(x, Sort)):
@@ -77,8 +79,12 @@ class Outline:
             return outputs
         inside = set(epilogue)
         border = (x for x in walk(self.program.results, stop={*inside, *stored}.__contains__) if x in inside)
-        used = [storable(x) for x in border if set(sources) & set(walk([x], stop=stored.__contains__)) - stored]
-        gates = ([x] for x in reversed(epilogue) if not x.dtype.is_packed and not self.needs(sources, {*stored, x}))
+        parts = (part for x in border for part in (stored_parts(x) if x in self._operands else [storable(x)]))
+        used = [x for x in parts if set(sources) & set(walk([x], stop=stored.__contains__)) - stored]
+        whole = (
+            x for x in reversed(epilogue) if not x.dtype.is_packed and not (x in self._operands and stored_parts(x)[1:])
+        )
+        gates = ([x] for x in whole if not self.needs(sources, {*stored, x}))
         cheapest = min([list(dict.fromkeys(used)), *gates], key=lambda values: sum(x.dtype.bytes for x in values))
         return outputs + cheapest
 
@@ -88,6 +94,13 @@ def storable(node: Node) -> Node:
     while isinstance(node := uncast(node), Cast) and node.dtype.is_packed:
         node = node.args[0]
     return node
+
+
+def stored_parts(operand: Node) -> list[Node]:
+    """Of a product's operand. fp8 is stored apart from its scales, as when one product's results are quantised."""
+    factors = [storable(factor) for factor in factors_of(uncast(operand))]
+    is_scaled_fp8 = any(isinstance(x, Cast) and x.dtype.is_float and x.dtype.bits == 8 for x in factors)
+    return factors if is_scaled_fp8 else [storable(operand)]
 
 
 def is_direct(node: Node) -> bool:

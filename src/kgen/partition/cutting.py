@@ -82,7 +82,8 @@ class _Cutter:
             self._copies[tensor.name] = copy.name
 
     def add_claim(self, shape: str, claim: Claim) -> None:
-        self._add_values(claim.reads)
+        reached = set(self._reach(claim.stores))  # a value that is stored already may stand between
+        self._add_values(node for node in claim.reads if node in reached)
         while needs := self._needs(claim.stores, claim.owned.__contains__, claim.groups):
             self._add_values(needs)
         stores = dict(self.pending) if claim.takes_outputs else self._destinations(claim.stores, claim.order)

@@ -1,12 +1,12 @@
 """The regions that a contraction takes round a product: its operands, and the elementwise work that follows it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast, walk
 from kgen.normal.contraction import twin_of
 from kgen.normal.grouping import Grouping, grouping_of, unmasked
-from kgen.normal.outline import Claim, Outline, is_direct, storable
+from kgen.normal.outline import Claim, Outline, is_direct, stored_parts
 
 
 def plain_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
@@ -52,15 +52,16 @@ def _claim(outline: Outline, products: list[Product], stores: list[Node]) -> Cla
         return claim
     if not grouping.is_sorted:
         others = (x for product in products for place, x in enumerate(product.args) if place != grouping.weights)
-        return replace(
-            claim, reads=tuple(storable(x) for x in (*others, grouping.position) if not is_direct(uncast(x)))
-        )
+        return replace(claim, reads=_stored([*others, grouping.position]))
     segment, values = grouping.position, [arg for product in products for arg in product.args]
     if grouping.weights is None:
         values = [unmasked(arg, grouping) or arg for arg in values]
-    reads = tuple(storable(x) for x in (*values, *segment.args) if not is_direct(uncast(x)))
     first = (grouping.dim, *segment.dims)
-    return replace(claim, reads=reads, order=(*first, *order), groups=segment)
+    return replace(claim, reads=_stored([*values, *segment.args]), order=(*first, *order), groups=segment)
+
+
+def _stored(values: Iterable[Node]) -> tuple[Node, ...]:
+    return tuple(part for value in values for part in stored_parts(value) if not is_direct(uncast(part)))
 
 
 def _is_whole_kernel(outline: Outline, product: Product) -> bool:
@@ -76,7 +77,7 @@ def _is_whole_kernel(outline: Outline, product: Product) -> bool:
 
 def stored_operands(product: Product) -> tuple[Node, ...]:
     """An operand that needs a collective is stored whole, so that the product can copy its tiles."""
-    return tuple(storable(arg) for arg in product.args if not is_direct(uncast(arg)))
+    return _stored(product.args)
 
 
 def stored_order(outline: Outline, product: Product, stores: list[Node]) -> Dims:

@@ -68,16 +68,19 @@ class Facts:
 def facts_of(form: Contraction, request: Request) -> Facts:
     values, epilogue = request.values, form.epilogue
     spread, (batch, m, n, k) = spread_of(form, values), extents_of(form, values)
-    a, b = layout_of(form.a, form.m, form.k, request), layout_of(form.b, form.n, form.k, request)
-    a, b = (
-        replace(x, total_bytes=picked_bytes(form, x.total_bytes, values)) if operand.is_picked else x
-        for x, operand in ((a, form.a), (b, form.b))
-    )
+
+    def layout(operand: Operand, rows: Group) -> Layout:
+        found = layout_of(operand, rows, form.k, request)
+        if not operand.is_picked:
+            return found
+        tensors = {access.pointer.buffer: access for access in operand.accesses}  # a pair's may be two halves of one
+        return replace(found, total_bytes=picked_bytes(form, _bytes(tensors.values(), values), values))
+
     return Facts(
         request.target,
         *(batch, m, n, k),
-        a,
-        b,
+        layout(form.a, form.m),
+        layout(form.b, form.n),
         _out_width(form, request),
         _bytes(epilogue.accesses, values),
         _folding_ops(form) if epilogue.row_folds else sum(map(_ops, epilogue.nodes)),

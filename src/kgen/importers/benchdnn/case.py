@@ -54,6 +54,15 @@ PostOp = Sum | Eltwise | Binary
 
 
 @dataclass(frozen=True)
+class Grouped:
+    axis: int  # of src
+    count: int
+    sizes: Shape = ()
+    profile: str = ""  # that stands for the sizes
+    hot_percent: int = 0
+
+
+@dataclass(frozen=True)
 class Case:
     src: Shape
     wei: Shape
@@ -71,6 +80,7 @@ class Case:
     post_ops: tuple[PostOp, ...] = ()
     fpmath: tuple[str, bool] = ("strict", False)  # the mode, and whether it extends to integers
     accumulation: str = "strict"
+    grouped: Grouped | None = None
 
     @property
     def rank(self) -> int:
@@ -78,8 +88,14 @@ class Case:
 
     @property
     def dst(self) -> Shape:
+        if self.grouped:
+            return (*[self.grouped.count] * self.grouped.axis, self.src[-2], self.wei[-1])
         batch = (b if a == 1 else a for a, b in zip(self.src[:-2], self.wei[:-2], strict=True))
         return (*batch, self.src[-2], self.wei[-1])
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {"src": self.src, "wei": self.wei, "dst": self.dst}
 
     @property
     def tags(self) -> tuple[str, str, str]:

@@ -3,8 +3,8 @@
 import itertools
 
 from kgen.importers.benchdnn.case import Shape
-from kgen.importers.benchdnn.layouts import Frame, layout
-from kgen.model.syntax import Axis, Call, Expr, Input, Let, Name, Output
+from kgen.importers.benchdnn.layouts import GROUPS, Frame, layout
+from kgen.model.syntax import Axis, Call, Expr, Input, Let, Name, Output, Select, Subscript, Value
 
 
 def call(function: str, *args: Expr) -> Call:
@@ -16,8 +16,10 @@ class Draft:
         self.operands: dict[str, Input] = {}
         self.lets: dict[str, Let] = {}
         self.outputs: list[Output] = []  # besides dst
-        self.values: dict[str, int | float] = {}
+        self.values: dict[str, Value] = {}
         self.features: list[str] = []  # the words of the kernel's name
+        self.group: Name | None = None  # of each row, where groups share out the rows
+        self.groups: Frame = ()  # and then the axis that they give to a tensor
 
     def scalar(self, name: str, value: float | None, dtype: str = "f32") -> Name:
         """A run-time argument, so that problems that differ only in a constant share a kernel.
@@ -42,6 +44,13 @@ class Draft:
         name = self._unused(name)
         self.operands[name] = Input(name, dtype, axes)
         return Name(name)
+
+    def of_group(self, tensor: Name) -> Expr:
+        """What each row's group has of a tensor, if that has an axis for the groups."""
+        axes = self.operands[tensor.name].axes or ()
+        if self.group is None or not any(GROUPS in axis.dims for axis in axes):
+            return tensor
+        return Select(tensor, (Subscript(GROUPS, self.group),))
 
     def let(self, name: str, value: Expr) -> Name:
         name = self._unused(name)

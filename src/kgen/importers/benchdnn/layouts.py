@@ -8,15 +8,25 @@ from dataclasses import dataclass
 
 from kgen.errors import Error, Unsupported
 from kgen.importers.benchdnn.case import Case, Mask, Quantity, Shape
-from kgen.importers.benchdnn.values import GROUPED
 from kgen.model.syntax import Axis
 
+GROUPS = "g"  # the dimension that counts those of a grouped matmul
 QUANTITY_POLICIES = ("per_oc", "per_dim_1", "per_ocic", "per_tensor")
 POST_OP_POLICIES = (
     *("per_oc", "per_ocic", "per_tensor"),
     *(f"per_dim_{axes}" for axes in ("0", "1", "2", "3", "01", "03", "23", "023")),
 )
-_ALIASES = {"any": "abx", "undef": "abx", "nc": "ab", "oi": "ab", "tn": "ab", "cn": "ba", "io": "ba", "nt": "ba"}
+_ALIASES = {
+    "any": "abx",
+    "undef": "abx",
+    "grouped": "ab",
+    "nc": "ab",
+    "oi": "ab",
+    "tn": "ab",
+    "cn": "ba",
+    "io": "ba",
+    "nt": "ba",
+}
 _ALIASES |= {"ncw": "abc", "oiw": "abc", "tnc": "abc", "nwc": "acb", "owi": "acb", "ntc": "bac", "iow": "bac"}
 _ALIASES |= {"wio": "cba", "nchw": "abcd", "oihw": "abcd", "nhwc": "acdb", "ohwi": "acdb", "iohw": "bacd"}
 _ALIASES |= {"chwn": "bcda", "ihwo": "bcda", "hwio": "cdba", "ncdhw": "abcde", "oidhw": "abcde", "ndhwc": "acdeb"}
@@ -27,8 +37,6 @@ def check_tag(text: str) -> str:
     if re.fullmatch(r"[a-zA-Z]+([0-9]+[a-z])+", text):
         raise Unsupported(f"kgen has no blocked layouts ({text})")
     tag = text.lower()
-    if tag == "grouped":
-        raise Unsupported(f"kgen has no {GROUPED}")
     if tag not in _ALIASES and not (re.fullmatch("[a-lx]+", tag) and len(set(tag)) == len(tag)):
         raise Error(f"unknown tag {text!r}", hint="name each axis once, slowest first, as in ab, ba or acb")
     return tag
@@ -95,17 +103,21 @@ def frames(case: Case) -> dict[str, Frame]:
     """Of src, wei and dst."""
     batch = ["b"] if case.rank == 3 else [f"b{axis}" for axis in range(case.rank - 2)]
     names = {"src": (*batch, "m", "k"), "wei": (*batch, "k", "n"), "dst": (*batch, "m", "n")}
+    if case.grouped:
+        names["dst" if case.grouped.axis else "wei"] = (GROUPS, *names["dst" if case.grouped.axis else "wei"])
     extents = dict(zip(names["dst"], case.dst, strict=True)) | {"k": case.src[-1]}
+    extents |= {GROUPS: case.grouped.count} if case.grouped else {}
     groups: dict[str, set[int]] = {name: set() for name in extents}
     for quantity in (*case.scales, *case.zero_points):
-        for name, group in zip(names[quantity.argument], _groups(quantity, case.rank), strict=True):
+        own = names[quantity.argument]
+        for name, group in zip(own, _groups(quantity, len(own)), strict=True):
             groups[name] |= {group} - {0, 1, extents[name]}
     dimensions = {name: _dimension(name, extent, groups[name]) for name, extent in extents.items()}
     return {
         tensor: tuple(
             dimensions[name] if size == extents[name] else None for name, size in zip(names[tensor], shape, strict=True)
         )
-        for tensor, shape in (("src", case.src), ("wei", case.wei), ("dst", case.dst))
+        for tensor, shape in case.shapes.items()
     }
 
 

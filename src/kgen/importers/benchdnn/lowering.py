@@ -3,14 +3,16 @@
 import functools
 import math
 import string
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from kgen.errors import Unsupported
 from kgen.importers.benchdnn import post_ops
 from kgen.importers.benchdnn.case import Case, Eltwise, Quantity
 from kgen.importers.benchdnn.draft import Draft, call
-from kgen.importers.benchdnn.layouts import Frame, axis_order, frames, masked, table_axes
-from kgen.model.syntax import Call, Expr, Kernel, Name, Number, Output, Setting
+from kgen.importers.benchdnn.groups import ends_of
+from kgen.importers.benchdnn.layouts import GROUPS, Frame, axis_order, frames, masked, table_axes
+from kgen.model.syntax import Axis, Call, Expr, Kernel, Name, Number, Output, Setting
 from kgen.tables.dtypes import BF16, DTYPES, F16, F32, S8, DType, promote
 
 _TENSORS = ("src", "wei", "dst")
@@ -28,6 +30,9 @@ class _Factor:
 
 
 def lower(case: Case) -> tuple[Kernel, tuple[Setting, ...]]:
+    ends = ends_of(case)
+    if case.grouped and case.grouped.axis and not case.strides[0]:
+        case = replace(case, src_tag="ba")  # each group's terms lie together
     _check_runtime_dims(case)
     if DTYPES[case.dtypes[2]].bits < 8:
         raise Unsupported(f"kgen reads {case.dtypes[2]} and cannot write it")
@@ -35,9 +40,13 @@ def lower(case: Case) -> tuple[Kernel, tuple[Setting, ...]]:
     for index, name in enumerate(_TENSORS[:2]):
         draft.tensor(name, case.dtypes[index], frame[name], case.tags[index], case.strides[index])
     axes = draft.axes("dst", frame["dst"], case.dst_tag, case.strides[2])
+    own = _declare_groups(draft, case, frame, ends) if ends else None
     factors = [_factor(draft, case, name, frame[name]) for name in _TENSORS[:2]]
+    factors = [replace(x, value=call("where", own, x.value, Number(0))) if own else x for x in factors]
     _check_accumulation(case, factors)
     product, modes = _product(case, factors)
+    if ends and (summed := frame["src"][-1]):
+        product = replace(product, over=tuple(summed.parts))
     value = _epilogue(draft, case, product, factors, frame["dst"])
     kernel = Kernel(
         "_".join([*_signature(case), *draft.features, *modes]),
@@ -46,21 +55,36 @@ def lower(case: Case) -> tuple[Kernel, tuple[Setting, ...]]:
         tuple(draft.lets.values()),
         tuple(map(Name, modes)),
     )
-    dimensions = (*frame["dst"], frame["src"][-1])
+    dimensions = (*draft.groups, *frame["dst"], frame["src"][-1])
     sizes = {name: extent for dim in dimensions if dim for name, extent in dim.parts.items()}
     return kernel, tuple(Setting(*item) for item in (*sizes.items(), *draft.values.items()))
 
 
+def _declare_groups(draft: Draft, case: Case, frame: Mapping[str, Frame], ends: tuple[int, ...]) -> Name | None:
+    """Where the groups lie along k, it returns the test that says which terms are a group's own."""
+    assert case.grouped
+    ragged = frame["src"][case.grouped.axis]
+    if not ragged or ragged.groups:
+        raise Unsupported("the axis that --grouped cuts cannot have groups of scales or zero points too")
+    draft.values["ends"] = ends if ends[1:] else ends[0]
+    group = Call("segment", (draft.declare("ends", "s32", (Axis((GROUPS,)),)),), (GROUPS,), (ragged.name,))
+    if case.grouped.axis:
+        return draft.let("own", call("==", group, call("index", Name(GROUPS))))
+    draft.group, draft.groups = draft.let("group", group), frame["wei"][:1]
+    return None
+
+
 def _signature(case: Case) -> list[str]:
     orders = [
-        "".join(string.ascii_lowercase[axis] for axis in axis_order(tag, strides, case.rank, name))
+        "".join(string.ascii_lowercase[axis] for axis in axis_order(tag, strides, len(case.shapes[name]), name))
         for tag, strides, name in zip(case.tags, case.strides, _TENSORS, strict=True)
     ]
     return [
         *(case.dtypes if len(set(case.dtypes)) > 1 else case.dtypes[:1]),
         *(orders[:2] if string.ascii_lowercase.startswith(orders[2]) else orders),
         *(["strided"] if any(case.strides) else []),
-        *(["broadcast"] if case.src[:-2] != case.wei[:-2] else []),
+        *([f"grouped_{'mk'[case.grouped.axis]}"] if case.grouped else []),
+        *(["broadcast"] if case.src[:-2] != case.wei[:-2] and not case.grouped else []),
         *(["scaled"] if case.scales or case.output_scale else []),
         *(["zp"] if case.zero_points else []),
     ]
@@ -77,14 +101,14 @@ def _of(quantities: tuple[Quantity, ...], tensor: str) -> Quantity | None:
     return next((quantity for quantity in quantities if quantity.argument == tensor), None)
 
 
-def _declare(draft: Draft, name: str, quantity: Quantity, frame: Frame) -> Name:
+def _declare(draft: Draft, name: str, quantity: Quantity, frame: Frame) -> Expr:
     if quantity.mask != 0:
-        return draft.declare(name, quantity.dtype, table_axes(quantity, frame))
+        return draft.of_group(draft.declare(name, quantity.dtype, table_axes(quantity, frame)))
     return draft.scalar(name, quantity.value, quantity.dtype)
 
 
 def _factor(draft: Draft, case: Case, tensor: str, frame: Frame) -> _Factor:
-    value: Expr = Name(tensor)
+    value = draft.of_group(Name(tensor))
     dtype = stored = DTYPES[case.dtypes[_TENSORS.index(tensor)]]
     if zero_point := _of(case.zero_points, tensor):
         value, dtype = call("-", value, _declare(draft, f"{tensor}_zp", zero_point, frame)), dtype.work
@@ -107,7 +131,7 @@ def _difference_type(case: Case, stored: DType, zero_point: Quantity) -> DType |
     return F16 if are_bytes and may_sum_in_f32 and abs(zero_point.value or 0) <= _SMALL_ZERO_POINT else None
 
 
-def _product(case: Case, factors: list[_Factor]) -> tuple[Expr, tuple[str, ...]]:
+def _product(case: Case, factors: list[_Factor]) -> tuple[Call, tuple[str, ...]]:
     """The matmul, rounding as much as fpmath permits, and the `math` modes that go with it."""
     mode, to_integers = case.fpmath
     values = [factor.value for factor in factors]
@@ -129,7 +153,9 @@ def _epilogue(draft: Draft, case: Case, product: Expr, factors: list[_Factor], d
     is_float = bool(scales) or any(factor.dtype.is_float for factor in factors)
     if case.bias_dtype:
         draft.features.append(_bias_word(case))
-        x = call("+", x, draft.tensor("bias", case.bias_dtype, masked(dst, case.bias_mask)))
+        x = call(
+            "+", x, draft.of_group(draft.tensor("bias", case.bias_dtype, (*draft.groups, *masked(dst, case.bias_mask))))
+        )
         is_float |= DTYPES[case.bias_dtype].is_float
     if case.output_scale:
         x, is_float = call("*", x, _declare(draft, "output_scale", case.output_scale, dst)), True

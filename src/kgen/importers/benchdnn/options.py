@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from kgen.errors import Error, Unsupported, suggest
-from kgen.importers.benchdnn import attributes, values
+from kgen.importers.benchdnn import attributes, groups, values
 from kgen.importers.benchdnn.layouts import check_tag
 from kgen.reading import check_problem_count
 
@@ -38,7 +38,7 @@ def _refuse(feature: str) -> Option:
 OPTIONS = {
     "dt": Option("dtypes", values.dtypes),
     "encoding": Option(None, attributes.encoding),
-    "grouped": _refuse(values.GROUPED),
+    "grouped": Option("grouped", groups.grouped),
     "stag": Option("src_tag", check_tag, keeps_case=True),
     "wtag": Option("wei_tag", check_tag, keeps_case=True),
     "dtag": Option("dst_tag", check_tag, keeps_case=True),

@@ -57,7 +57,9 @@ def _previous(draft: Draft, op: Sum, dst_dtype: str) -> Expr:
 
 
 def _binary(draft: Draft, op: Binary, x: Expr, dst: Frame) -> Expr:
-    def declare(name: str, extra: Extra) -> Name:
+    def declare(name: str, extra: Extra) -> Expr:
+        if draft.groups and extra.mask == 0:  # it then has a value for each group
+            return draft.of_group(draft.tensor(name, extra.dtype, (*draft.groups, None)))
         return draft.tensor(name, extra.dtype, masked(dst, extra.mask), extra.tag, extra.strides)
 
     y = declare("slope" if op.algorithm == "prelu" else f"{op.algorithm}_src", op.operand)

@@ -8,7 +8,6 @@ from kgen.importers.benchdnn.case import Case, Shape
 from kgen.tables.dtypes import F32
 
 MAX_RANK = 12
-GROUPED = "grouped (ragged) matmul"
 _TYPES = {name: name for name in ("f64", "f32", "f16", "bf16", "s32", "s8", "u8", "s4", "u4")}
 _TYPES |= {"f8_e5m2": "f8e5m2", "f8_e4m3": "f8e4m3", "f4_e2m1": "f4e2m1", "e8m0": "f8e8m0"}
 _FOREIGN_TYPES = {"f4_e3m0": "fp4 without a mantissa"}
@@ -90,7 +89,9 @@ def dimensions(text: str) -> tuple[Shape, Shape]:
     """The shapes of src and wei. Old files give that of dst too."""
     src, wei, dst = (shape(part, "a size") for part in fields(text, 3, "MxK:KxN"))
     if (len(src), len(wei)) == (2, 3) and src[-1] == wei[-2]:
-        raise Unsupported(f"kgen has no {GROUPED}, which MxK:GxKxN is; to broadcast src, write 1xMxK")
+        if dst not in ((), (src[0], wei[-1])):
+            raise Error(f"dst must be {src[0]}x{wei[-1]}", hint="correct the third shape, or leave it out")
+        return src, wei  # of a grouped matmul
     if len(src) != len(wei) or len(src) < 2:
         hint = "write MxK:KxN or BxMxK:BxKxN, with 1 where an operand is broadcast"
         raise Error(f"src has rank {len(src)} and wei has rank {len(wei)}", hint=hint)
