@@ -17,7 +17,7 @@ DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, inf
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
 UNFITTED = {
     "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
-    "wgmma": ("sinks", "quantised_bound", "port_bound", "rows_bound"),
+    "wgmma": ("sinks", "quantised_bound", "starved", "rows_bound"),
 }
 _RESERVED_SHARED_BYTES = 1024
 

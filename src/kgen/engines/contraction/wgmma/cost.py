@@ -13,7 +13,7 @@ _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epi
 # Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
 _ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
-_PORT_BYTES = 64  # that reach an SM in a cycle
+_PORT_BYTES = 56  # that reach an SM in a cycle
 _COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
 _COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itself
 
@@ -80,7 +80,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **_sink_terms(blocking, facts, exposed),
-        **_group_terms(blocking, waves * steps, stages),
+        **_group_terms(blocking, waves * steps, stages, max(multiplying, facts.total_bytes / target.bytes_per_us)),
         **_quantised_terms(blocking, waves * steps),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
@@ -93,12 +93,13 @@ def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, flo
     return {"sinks": instructions * _SINK_CYCLES / cost.CYCLES_PER_US} if blocking.wiring.form.epilogue.sinks else {}
 
 
-def _group_terms(blocking: Blocking, steps: int, stages: int) -> dict[str, float]:
+def _group_terms(blocking: Blocking, steps: int, stages: int, busy_us: float) -> dict[str, float]:
     """Of a product in groups. `steps` are those of one SM."""
     if not blocking.wiring.form.ragged:
         return {}
     # Short tiles waste few rows, but ask for more bytes than an SM takes in. The fitted shapes never chose them.
-    port = {"port_bound": steps * sum(x.loaded_bytes for x in blocking.slots) / _PORT_BYTES / cost.CYCLES_PER_US}
+    loading = steps * sum(slot.loaded_bytes for slot in blocking.slots) / _PORT_BYTES / cost.CYCLES_PER_US
+    port = {"starved": max(0, loading - busy_us)}
     if not blocking.gathers_rows:
         return port
     # A producer that gathers rows waits for L2 once in as many steps as it has in flight.
