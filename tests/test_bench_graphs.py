@@ -145,6 +145,24 @@ def test_the_compiler_gets_the_same_work(uncompiled, index):
     assert checked_peers(INDICES[index][1], ["default"])[-1].name == "torch.compile"
 
 
+SORTED = "x: bf16[t, k]; ends: s32[e]; let g = segment(ends over e to t); size t=24, e=3, n=16, k=8"
+GROUPED = [
+    f"{SORTED}, ends=(9, 2, 20); w: bf16[e, n, k]; b: f32[e]; out y: bf16[t, n] = matmul(x, w[e=g] over k) + b[e=g]",
+    f"{SORTED}; w: s8[e, k, n]; s: bf16[e, n]; out y: bf16[t, n] = matmul(x, bf16(w[e=g] * s[e=g]) over k)",
+    f"{SORTED}, ends=(8, 8, 24); z: bf16[t, n]; let own = g == index(e); "
+    "out y: bf16[e, n, k] = matmul(where(own, z, 0), where(own, x, 0) over t)",
+    "x: bf16[t, c]; at: s32[t, r]; weight: f32[t, r]; up: bf16[e, two=2, f, c]; down: bf16[e, o, f]; b: bf16[e, o]; "
+    "let z = matmul(x, up[e=at] over c); let h = bf16(silu(z[two=0]) * z[two=1]); size t=5, r=2, e=3, c=8, f=8, o=16; "
+    "out y: bf16[t, o] = sum(weight * bf16(matmul(h, down[e=at] over f) + b[e=at]) over r)",
+]
+
+
+@pytest.mark.parametrize("body", GROUPED)
+def test_products_in_groups_race_grouped_mm(uncompiled, body):
+    first, *_, last = checked_peers(body, ["default"] * ("weight" in body))
+    assert (first.name, last.name == "torch.compile") == ("torch._grouped_mm", "weight" in body)
+
+
 @pytest.mark.parametrize(("names", "body"), ATTENTION)
 def test_attention_is_raced_by_all_that_can_do_it(uncompiled, names, body):
     assert [peer.name for peer in checked_peers(body)] == names

@@ -12,7 +12,7 @@ from kgen.engines.contraction.wgmma.arithmetic import PAIRED_TEMPLATE, Arithmeti
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.feeds import Gather
 from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
-from kgen.engines.contraction.wgmma.rows import RowGather, lag
+from kgen.engines.contraction.wgmma.rows import RowFeed, RowGather, lag
 from kgen.engines.contraction.wgmma.scaling import ScalingCode
 from kgen.engines.contraction.wgmma.sinks import further_sinks, store_code
 from kgen.engines.contraction.wgmma.widening import WideningCode
@@ -83,8 +83,14 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
     sums, layout = destination(draft, form, parts), blocking.best_layout(stages, store, facts.target.shared_bytes)
     widening, scaling = blocking.way.widening, blocking.way.scaling
     scales = [*scaling.rows.accesses, *scaling.columns.accesses] if scaling else []
+    rows_read = [feed.access for feed in wiring.feeds if isinstance(feed, RowFeed)]
     params = draft.params(
-        [*sums.accesses, *scales, *form.ends, *(form.accesses if blocking.gathering or widening else ())]
+        [
+            *sums.accesses,
+            *scales,
+            *form.ends,
+            *(form.accesses if (blocking.gathering and not rows_read) or widening else rows_read),
+        ]
     )
     feeds = [feed.lower(draft, params, slot) for feed, slot in zip(wiring.feeds, blocking.slots, strict=True)]
     walk = wiring.walk.lower(params, parts) if wiring.walk else None
