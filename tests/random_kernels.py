@@ -150,6 +150,7 @@ def grouped_matmul(random):
     """Rows that are sorted by group, or that choose one. Each group has weights of its own, or else a sum."""
     rows, columns = ["t", *["r"] * (random.random() < 0.3)], ["n"]
     spec, is_plain = Spec(random, [*rows, "e", "n", "k"], 1 << 18), random.random() < 0.6
+    spec.sizes["e"] = min(spec.sizes["e"], random.choice([5, 17, 136]))
     types = [random.choice(["f16", "bf16"])] * 2 if is_plain else _operand_types(spec)
     if random.random() < 0.4:
         spec.lines.append(f"let g = segment({spec.input(random.choice(['s32', 's64']), ['e'])} over e to t)")

@@ -21,6 +21,10 @@ kernel deep { a: f16[m, k]; b: f16[n, k]; out y: f16[m, n] = matmul(a, b); size 
 kernel gated_widened {
   a: f16[m, k]; b: u4[n, k]; c: u4[n, k]; out y: f16[m, n] = matmul(a, b) * matmul(a, c); size m=64, n=4096, k=4096
 }
+kernel gathered {
+  x: f16[s, k]; row: s32[t]; w: f16[e, n, k]; ends: s32[e]; size s=64, t=512, e=8, n=512, k=512
+  out y: f16[t, n] = matmul(x[s=row], w[e=segment(ends over e to t)] over k)
+}
 kernel deep_conv {
   x: f16[n, w, c]; f: f16[k, s, c]; out y: f16[n, q, k] = conv(x, f); size n=1, w=64, c=4096, k=64, s=3
 }

@@ -79,7 +79,7 @@ def test_every_function_reduction_and_node_has_a_row():
     assert set(formulas.REDUCTIONS) == {name for name, row in REDUCTIONS.items() if row.kind != "index"}
     kinds = {x for x in vars(graph).values() if isinstance(x, type) and issubclass(x, graph.Node)}
     without = {graph.Node, graph.Collective, graph.Const, graph.Param, graph.Extent, graph.Index, graph.Segment}
-    assert kinds - set(RULES) == {*without, graph.Load}
+    assert kinds - set(RULES) == {*without, graph.Sort, graph.Load}
 
 
 def hardsigmoid(x, a, b):
