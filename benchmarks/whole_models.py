@@ -1,12 +1,18 @@
 """Times whole models in bf16 under `torch.compile`, by kgen and by Inductor, all in CUDA graphs.
 
-    python benchmarks/whole_models.py [MODEL ...] > models.tsv
+    python benchmarks/whole_models.py [MODEL ... | others] > models.tsv
+    python benchmarks/whole_models.py --tiny [MODEL ...]
 
 It needs a GPU, `transformers` and `timm`. Weights are random. An error is the norm of the difference from eager f32,
 over that result's norm. A compile's time is cold only if the caches were empty.
+
+`--tiny` needs no GPU, and times nothing. It checks small versions of the other architectures in f32, on the emulator.
 """
 
 import copy
+import logging
+import logging.handlers
+import re
 import statistics
 import sys
 import time
@@ -28,9 +34,31 @@ ROWS = [
     ("llama-1b", 1),
 ]
 # These were written down before any had been tried, to show what a model that kgen was not made for can expect.
+# Those of `timm` have the arguments of a tiny version, and the width of its image.
 OTHER_TRANSFORMERS = "roberta deberta-v2 modernbert t5 bart gpt_neox qwen3 gemma2 mixtral mamba whisper wav2vec2 clip"
-OTHER_TIMM = """efficientnet_b0 regnety_002 densenet121 inception_v3 swin_tiny_patch4_window7_224 mixer_s16_224
-maxvit_tiny_rw_224"""
+OTHER_TIMM = {
+    "efficientnet_b0": ({}, 64),
+    "regnety_002": ({}, 64),
+    "densenet121": ({"growth_rate": 8, "block_config": (2, 2, 2, 2)}, 64),
+    "inception_v3": ({}, 75),
+    "swin_tiny_patch4_window7_224": ({"img_size": 112, "embed_dim": 24, "depths": (2, 2), "num_heads": (3, 6)}, 112),
+    "mixer_s16_224": ({"img_size": 48}, 48),
+    "maxvit_tiny_rw_224": ({"img_size": 64, "embed_dim": (32, 32, 64, 64), "depths": (1, 1, 1, 1)}, 64),
+}
+OTHERS = [*((name, 8) for name in OTHER_TRANSFORMERS.split()), *((name, 64) for name in OTHER_TIMM)]
+# Each replaces a setting of a configuration that has it. With the default depths, some models would fit no GPU.
+SHALLOW = dict.fromkeys(
+    ["num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"], 4
+)
+TINY = {
+    **dict.fromkeys([*SHALLOW, "num_key_value_heads", "num_conv_pos_embedding_groups", "time_step_rank"], 2),
+    **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["hidden_size", "d_model", "image_size"], 64),
+    **dict.fromkeys(["intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"], 128),
+    **dict.fromkeys(["head_dim", "d_kv", "projection_dim", "max_source_positions"], 16),
+    **dict.fromkeys(["sliding_window", "local_attention", "num_conv_pos_embeddings"], 8),
+    "conv_dim": (16,) * 7,
+}
 SIDES = {
     "eager": lambda model: model,
     "inductor": lambda model: torch.compile(model, dynamic=False),
@@ -38,6 +66,7 @@ SIDES = {
     "kgen": lambda model: torch.compile(model, dynamic=False, backend=compile_graph),
 }
 ROUNDS, REPLAYS = 9, 10
+LOG = logging.handlers.BufferingHandler(capacity=1 << 20)
 
 
 def text_model(name):
@@ -60,31 +89,65 @@ def text_model(name):
     return transformers.LlamaModel(config), 512
 
 
-def model_and_input(name, batch):
+def other_transformer(name, batch, is_tiny):
+    import transformers
+
+    def configured(config, **more):
+        settings = {key: x for key, x in (TINY if is_tiny else SHALLOW).items() if config.to_dict().get(key)}
+        return type(config)(**settings, **more)
+
+    config, length = transformers.AutoConfig.for_model(name), 12 if is_tiny else 64 if name == "clip" else 384
+    parts = {part: configured(getattr(config, part)).to_dict() for part in config.sub_configs}
+    config = configured(config, **parts, use_cache=False)
+    ids = torch.randint(3, config.get_text_config().vocab_size, (batch, length))
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(length) < length - torch.arange(batch)[:, None]).long()}
+    if name == "whisper":
+        inputs = {"input_features": torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)}
+    elif name == "wav2vec2":
+        inputs = {"input_values": torch.randn(batch, 320 * length)}
+    elif name == "clip":
+        inputs["pixel_values"] = torch.randn(batch, 3, *[config.vision_config.image_size] * 2)
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids[:, : length // 2]
+    return transformers.AutoModel.from_config(config), inputs
+
+
+def model_and_inputs(name, batch, is_tiny=False):
     if name in ("bert-base", "gpt2", "llama-1b"):
         model, length = text_model(name)
-        return model, torch.randint(model.config.vocab_size, (batch, length))
+        return model, {"input_ids": torch.randint(model.config.vocab_size, (batch, length))}
+    if name in OTHER_TRANSFORMERS.split():
+        return other_transformer(name, batch, is_tiny)
     import timm
 
-    image = torch.randn(batch, 3, 224, 224).to(torch.bfloat16, memory_format=torch.channels_last)
-    return timm.create_model(name).to(memory_format=torch.channels_last), image
+    settings, width = OTHER_TIMM[name] if is_tiny else ({}, 224)
+    image = torch.randn(batch, 3, width, width).to(memory_format=torch.channels_last)
+    return timm.create_model(name, **settings).to(memory_format=torch.channels_last), {"x": image}
 
 
-def result(model, x):
-    found = model(x)
+def with_floats(inputs, dtype):
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def result(model, inputs):
+    found = model(**inputs)
     return found if isinstance(found, torch.Tensor) else found[0]
 
 
-def captured(model, x):
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def captured(model, inputs):
     """The graph, its result, and the seconds that the first call took."""
     started = time.perf_counter()
-    result(model, x)
+    result(model, inputs)
     torch.cuda.synchronize()
     first_s = time.perf_counter() - started
-    result(model, x)
+    result(model, inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        found = result(model, x)
+        found = result(model, inputs)
     graph.replay()
     return graph, found, first_s
 
@@ -99,38 +162,64 @@ def replay_us(graph):
     return start.elapsed_time(end) * 1000 / REPLAYS
 
 
-@torch.no_grad()
+def coverage():
+    """What the back end has logged since the last call."""
+    lines = [record.getMessage() for record in LOG.buffer]
+    LOG.flush()
+    counts = [tuple(map(int, re.findall(r"\d+", line)[:2])) for line in lines]
+    ours, total = map(sum, zip(*counts, strict=True))
+    names = "; ".join(filter(None, (line.partition("PyTorch runs ")[2] for line in lines)))
+    return {"graphs": len(lines), "operators": total, "fell_back": total - ours, "which": names}
+
+
 def measure(name, batch):
-    torch.manual_seed(0)
     with torch.device("cuda"):
-        model, x = model_and_input(name, batch)
-    model = model.eval().bfloat16()
-    expected = result(copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x)
-    torch.compiler.reset()
-    sides = {side: captured(make(model), x) for side, make in SIDES.items()}
+        model, inputs = model_and_inputs(name, batch)
+    model, inputs = model.eval().bfloat16(), with_floats(inputs, torch.bfloat16)
+    expected = result(copy.deepcopy(model).float(), with_floats(inputs, torch.float32))
+    sides = {side: captured(make(model), inputs) for side, make in SIDES.items()}
     # The sides take turns, so that a change in the GPU's clock reaches them all.
     rounds = [{side: replay_us(graph) for side, (graph, _, _) in sides.items()} for _ in range(ROUNDS)]
     row = {f"{side}_us": statistics.median(times[side] for times in rounds) for side in sides}
     row["ratio"] = min(row["inductor_us"], row["autotuned_us"]) / row["kgen_us"]
-    row |= {
-        f"{side}_error": ((sides[side][1] - expected).norm() / expected.norm()).item() for side in ("eager", "kgen")
-    }
+    row |= {f"{side}_error": error(sides[side][1], expected) for side in ("eager", "kgen")}
     return row | {f"{side}_compile_s": sides[side][2] for side in ("inductor", "kgen")}
 
 
-def main(names):
-    if unknown := set(names) - {name for name, _ in ROWS}:
-        sys.exit(f"unknown model {min(unknown)}; there are {', '.join(dict(ROWS))}")
+def check(name, batch):
+    model, inputs = model_and_inputs(name, batch, is_tiny=True)
+    # A weight that starts as 0 would hide all that comes before it, and so would a BatchNorm that has seen no data.
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0 if parameter.any() else 0.1)
+    if name in OTHER_TIMM:
+        torch.optim.swa_utils.update_bn([torch.randn(32, *inputs["x"].shape[1:])], model)
+    expected = result(model.eval(), inputs)
+    return {"kgen_error": error(result(SIDES["kgen"](model), inputs), expected)}
+
+
+@torch.no_grad()
+def main(words):
+    is_tiny, names = "--tiny" in words, set(words) - {"--tiny"}
+    known = [(name, 2) for name, _ in OTHERS] if is_tiny else ROWS + OTHERS
+    if "others" in names or not names:
+        names = names - {"others"} | set(dict(OTHERS if names or is_tiny else ROWS))
+    if unknown := names - set(dict(known)):
+        sys.exit(f"unknown model {min(unknown)}; there are {', '.join(dict(known))}")
     torch.backends.cudnn.allow_tf32 = False
-    ratios = []
-    for name, batch in ROWS:
-        if name in names or not names:
-            row = measure(name, batch)
-            if not ratios:
-                print("model", "batch", *row, sep="\t")
-            print(name, batch, *(f"{value:.5g}" for value in row.values()), sep="\t", flush=True)
-            ratios.append(row["ratio"])
-    print(f"# {torch.cuda.get_device_name()}; geometric mean of the ratios: {statistics.geometric_mean(ratios):.3f}")
+    logging.getLogger("kgen").addHandler(LOG)
+    logging.getLogger("kgen").setLevel(logging.INFO)
+    rows = []
+    for name, batch in (row for row in known if row[0] in names):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        rows.append((check if is_tiny else measure)(name, batch) | coverage())
+        if len(rows) == 1:
+            print("model", "batch", *rows[0], sep="\t")
+        print(name, batch, *(f"{x:.5g}" if type(x) is float else x for x in rows[-1].values()), sep="\t", flush=True)
+    print(f"# {sum(row['fell_back'] for row in rows)} of {sum(row['operators'] for row in rows)} operators fell back")
+    if not is_tiny:
+        ratio = statistics.geometric_mean(row["ratio"] for row in rows)
+        print(f"# {torch.cuda.get_device_name()}; geometric mean of the ratios: {ratio:.3f}")
 
 
 if __name__ == "__main__":
