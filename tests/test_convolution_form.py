@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from kgen.errors import Unsupported
 from kgen.normal.convolution import Convolution, convolution_form
+from kgen.partition.search import Search
 from kgen.sources import load_text
+from kgen.tables.targets import DEFAULT_TARGET
 
 DIRECTIONS = {
     "forward": "x: f32[{x}]; f: f32[{f}]; out y: f32[{y}] = conv(x, f)",
@@ -80,3 +82,14 @@ def test_more_phases_than_a_grid_holds_are_refused():
 def test_padding_past_what_an_index_holds_is_refused():
     with pytest.raises(Unsupported, match="padded image"):
         form_of("forward", f"w=4, s=1, c=1, stride={1 << 33}, pad={1 << 32}")
+
+
+def test_what_is_worked_out_from_a_convolution_is_stored_channels_last():
+    (problem,) = load_text("""kernel block {
+        x: f16[n, h, c]; f: f16[c, r]; w: f16[k, c]
+        let v = f16(conv(x, f over r to p))
+        out y: f16[n, p, k] = matmul(f16(v - mean(v over c)), w over c)
+        size n=2, h=9, c=16, r=3, k=8
+    }""").problems
+    cover = Search(problem.program, problem.sizes, DEFAULT_TARGET).cover({})
+    assert [tensor.dims for tensor in cover.temporaries] == [("n", "p", "c")] * 2

@@ -51,7 +51,10 @@ def _convolution(scope: Scope, call: Call) -> Node:
     over = tuple(dim for dim in a if dim in b and dim in summed)
     kept = tuple(dim for dim in dict.fromkeys(a + b) if dim not in (*own_a, *own_b, *over))
     windows = _windows(scope, call, tuple(image), tuple(tap), tuple(convolved))
-    return build.product(call.function, left, right, (*kept, *spatial), over, windows)
+    # Values that are worked out from an image go through memory in its order, and channels are best last.
+    channels = () if call.function == "conv_bwd_weight" else tuple(dim for dim in kept if dim in b)
+    dims = (*(dim for dim in kept if dim not in channels), *spatial, *channels)
+    return build.product(call.function, left, right, dims, over, windows)
 
 
 def _window(scope: Scope, call: Call) -> Node:
