@@ -39,7 +39,8 @@ reciprocal pow where masked_fill clone contiguous float long byte bool half full
 unsqueeze permute transpose expand narrow select split split_with_sizes chunk unbind flip roll repeat slice_scatter
 select_scatter constant_pad_nd cat stack __getitem__ index_select gather index_put index_add scatter scatter_add tril
 sum mean amax amin argmax argmin max.reduction_with_dim min.reduction_with_dim max.reduction_no_dim any all var var_mean
-std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange full unfold diagonal rsub"""
+std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange full unfold diagonal rsub
+sort histc"""
 NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 OPERATORS_DRAWN, SAMPLES_DRAWN = 60, 3  # of each commit
@@ -65,10 +66,14 @@ def evaluated(spec):
     return call
 
 
+def traced(function, tensors):
+    trace = functools.partial(make_fx, tracing_mode="fake", _allow_non_fake_inputs=True)
+    return trace(torch.func.functionalize(trace(function)(*tensors)), decompositions())(*tensors)
+
+
 def run(function, tensors, compiles=False):
     """The function's results through the table, and whether kernels did all of the work."""
-    trace = functools.partial(make_fx, tracing_mode="fake", _allow_non_fake_inputs=True)
-    module = trace(torch.func.functionalize(trace(function)(*tensors)), decompositions())(*tensors)
+    module = traced(function, tensors)
     steps = steps_of(module.graph)
     specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
     kernels = {name: evaluated(spec) for name, spec in specs.items()}
@@ -95,7 +100,8 @@ def check(info, sample, compiles=False):
         x, args, keywords = tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], tree)
         results = tree_flatten(info.op(x, *args, **keywords))[0]
         # The copies bring a view into a kernel. Of equal values, `topk` may give either's position.
-        return [result.clone() for result in results[: 1 if info.name == "topk" else None]]
+        is_loose = info.name == "topk" or (info.name == "sort" and not keywords.get("stable"))
+        return [result.clone() for result in results[: 1 if is_loose else None]]
 
     expected = function(*(leaves[place].clone() for place in places))
     # Cloned, an operand is worked out in the kernel, and else it is read by its strides.
@@ -156,6 +162,20 @@ def test_the_rms_norm_that_gpus_get(eps):
     (step,) = steps_of(graph)
     found = assembled(module, [step], {step.kernel.name: evaluated(step.kernel)}, CPU)([x, gain])
     torch.testing.assert_close(tuple(found), torch.ops.aten._fused_rms_norm(x, [2, 4], gain, eps))
+
+
+def test_group_norm_is_one_kernel():
+    module = traced(lambda x, gain: torch.group_norm(x, 2, gain, gain).relu(), [torch.randn(2, 6, 5), torch.randn(6)])
+    assert [getattr(step, "name", "kernel") for step in steps_of(module.graph)] == ["kernel"]
+
+
+@pytest.mark.parametrize(("strides", "offset"), [((3, 9, 1), 0), ((1, 1, 2), 0), ((1, 1, 1), 0), ((1, 1, 1), 2)])
+def test_strides_that_are_given_outright_are_obeyed(strides, offset):
+    def function(x):
+        return [(x + 1).as_strided((2, 1, 3), strides, offset) * 2]
+
+    x = torch.arange(6).view(2, 3)
+    assert torch.equal(run(function, [x])[0][0], function(x)[0])
 
 
 def random_view(draw, x):

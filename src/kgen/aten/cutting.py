@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kgen.aten.kernels import Stretch, stretch_of
-from kgen.aten.lowering import FxNode, Lowering, is_plain, is_pure, is_view, maker, readers, results_of
+from kgen.aten.lowering import FxNode, Lowering, is_plain, is_pure, is_symbolic, is_view, maker, readers, results_of
 from kgen.aten.operators import COLLECTIVE_ROWS, row_of
 from kgen.aten.placing import put_channels_last
 from kgen.aten.values import is_dense, require
@@ -74,9 +74,21 @@ def _tidy(graph: Any) -> None:
         # A cache of keys starts as an empty tensor.
         if is_plain(result := node.meta["val"], result.device):
             node.update_arg(0, [x for x in node.args[0] if x.meta["val"].numel()])
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        # The decompositions of GroupNorm and of a global pool reshape with it.
+        if _only_reshapes(node.args[0].meta["val"], node.meta["val"]) and graph.output_node() not in node.users:
+            node.target, node.args, node.kwargs = torch.ops.aten.view.default, node.args[:2], {}
     for node in reversed(graph.nodes):
         if not node.users and row_of(node.target):
             graph.erase_node(node)
+
+
+def _only_reshapes(source: Any, view: Any) -> bool:
+    both = (source, view)
+    if not all(is_plain(x, x.device) and not is_symbolic(x.storage_offset()) for x in both):
+        return False
+    spans = {(x.storage_offset(), x.numel()) for x in both}
+    return len(spans) == 1 and all(x.is_contiguous() for x in both)
 
 
 def _refusal(node: FxNode, device: Any) -> str | None:

@@ -155,6 +155,11 @@ def _full(names: Names, like: Any, fill_value: Any, **keywords: Any) -> Value:
     return Value(number(fill_value, names.dtype), tuple(map(names.axis, names.result.shape)))
 
 
+@ROWS.of("empty.memory_format empty_permuted empty_strided")
+def _empty(names: Names, *layout: Any, **keywords: Any) -> Any:
+    return _full(names, None, 0)
+
+
 @ROWS.of("scalar_tensor")
 def _scalar(names: Names, value: Any, **keywords: Any) -> Value:
     return Value(number(value, names.dtype), ())

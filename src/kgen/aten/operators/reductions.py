@@ -3,14 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from kgen.aten.operators.layouts import place_of, with_axis
 from kgen.aten.operators.rows import Rows
-from kgen.aten.values import Names, Value, converted, joined, number, require, spread
+from kgen.aten.values import Names, Value, converted, joined, number, require, spread, whole
 from kgen.model import build
 from kgen.model.build import apply
 from kgen.model.graph import Node
+from kgen.tables.dtypes import S32, S64
 
 ROWS = Rows()
 Places = int | Sequence[int] | None
@@ -108,3 +109,27 @@ def _top(names: Names, x: Value, k: int, dim: int = -1, largest: bool = True, so
     require(largest and (over := x.axes[place_of(x, dim)]), "the smallest, or a single element")
     axes = with_axis(x.axes, place_of(x, dim), (to := names.dim(k),))
     return [names.without_units(build.top(spread(x.node, over), over, to, flag), axes) for flag in (False, True)]
+
+
+@ROWS.of("sort.default sort.stable")
+def _sort(names: Names, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    """Negating would leave NaN first, where it belongs last."""
+    require(descending or not x.node.dtype.is_float, "floats in rising order")
+
+    def keyed(y: Value) -> Value:
+        return y if descending else Value(apply("-", build.literal(-1), y.node), y.axes)
+
+    keys, positions = cast(list[Value], _top(names, keyed(x), names.size(x.axes[place_of(x, dim)]), dim))
+    return [keyed(keys), positions]
+
+
+@ROWS.of("histc")
+def _histogram(names: Names, x: Value, bins: int = 100, min: Any = 0, max: Any = 0) -> Value:
+    require(min < max and x.dims and names.dtype.bits >= 32, "bounds from the data, a single element, or a narrow type")
+    node, (low, high) = spread(x.node, x.dims), (number(bound, names.dtype) for bound in (min, max))
+    scaled = apply("*", apply("-", node, low), number(bins, names.dtype if names.dtype.is_float else S64))
+    place = converted(apply("/" if names.dtype.is_float else "//", scaled, apply("-", high, low)), S32)
+    inside = apply("and", apply(">=", node, low), apply("<=", node, high))
+    place = apply("where", inside, whole("min", place, bins - 1), build.literal(-1))
+    to = names.dim(bins)
+    return names.without_units(build.scatter(build.literal(1), place, x.dims, to), ((to,),))
