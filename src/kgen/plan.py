@@ -103,12 +103,20 @@ class Plan:
     def placed(self, places: Mapping[str, Int], defined: Mapping[str, Int] | None = None) -> "Plan":
         """With some buffers at these offsets in the workspace, and some variables spelled out."""
         known = {misalignment(name).name: ZERO for name in places} | dict(defined or {})
+        return self.moved({name: Pointer(WORKSPACE, offset) for name, offset in places.items()}, known)
+
+    def moved(self, places: Mapping[str, Pointer], known: Mapping[str, Int]) -> "Plan":
+        """With some buffers as parts of others, and some variables spelled out."""
+
+        def spelled(values: tuple[Int, ...]) -> tuple[Int, ...]:
+            return tuple(value.substitute(known) for value in values)
 
         def moved(pointer: Pointer) -> Pointer:
             offset = pointer.offset_bytes.substitute(known)
             if pointer.buffer not in places:
                 return Pointer(pointer.buffer, offset)
-            return Pointer(WORKSPACE, places[pointer.buffer].substitute(known) + offset)
+            place = places[pointer.buffer]
+            return Pointer(place.buffer, place.offset_bytes.substitute(known) + offset)
 
         def field(old: Field) -> Field:
             match old.value:
@@ -117,7 +125,9 @@ class Plan:
                 case Pointer():
                     return replace(old, value=moved(old.value))
                 case TensorMap():
-                    return replace(old, value=replace(old.value, base=moved(old.value.base)))
+                    extents, strides = spelled(old.value.extents), spelled(old.value.strides_bytes)
+                    new = replace(old.value, base=moved(old.value.base), extents=extents, strides_bytes=strides)
+                    return replace(old, value=new)
             return old
 
         if not known:

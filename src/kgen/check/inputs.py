@@ -15,6 +15,7 @@ from kgen.check.uses import Temper, draw_for_use, is_known, uses_of
 from kgen.model.graph import Apply, Cast, Collective, Load, Node, Pick, Product, Reduce, walk
 from kgen.model.problem import Contents
 from kgen.model.program import Program
+from kgen.normal.repeats import Repeated
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
 from kgen.tables.functions import Array
@@ -35,11 +36,13 @@ def data_kinds(program: Program, sizes: Values, scalars: Scalars) -> list[DataKi
         return ["bits"]
     has_positions = bool(uses_of(program, sizes, scalars))
     kinds: list[DataKind] = ["normal"]
-    if any(isinstance(node, Collective) for node in program.nodes):
+    # With no softmax to shift them, the exponentials of sums of whole numbers overflow.
+    overflows = any(isinstance(node, Repeated) for node in program.nodes)
+    if any(isinstance(node, Collective) for node in program.nodes) and not overflows:
         kinds.append("whole")
     elif has_positions:
         kinds.append("repeats")
-    if any(tensor.dtype.bits < 32 for tensor in program.outputs) and _hiding_sums(program, sizes):
+    if any(tensor.dtype.bits < 32 for tensor in program.outputs) and _hiding_sums(program, sizes) and not overflows:
         kinds.append("cancelling")
     if has_positions or any(isinstance(node, Reduce) and node.args[1:] for node in program.nodes):
         kinds.append("wild")

@@ -4,7 +4,7 @@ For each kernel, an engine takes `params`, makes its `KernelCode`, which asks th
 `launch`. It may look at the problem's values, but must `assume` or `require` all that the code then relies on.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -113,6 +113,15 @@ class Draft:
         launch = Launch(f"kgen_{name}", params.fields, blocks, threads, shared_bytes, cluster)
         self._launches.append(launch)
         self._texts.append(render(code.template, name=name, launch=launch, target=self.target, **vars(code)))
+
+    def repeat(self, turns: Iterable[tuple[Mapping[str, Int], Mapping[str, Pointer]]]) -> None:
+        """Make the launches so far once for each turn, which has its own values for some variables and buffers."""
+        plan = Plan(tuple(self._launches), ZERO, tuple(self._conditions), ())
+        self._launches, self._conditions = [], {}
+        for known, places in turns:
+            own = plan.moved(places, known)
+            self._launches += own.launches
+            self.require(own.conditions)
 
     def finish(self, engine: str) -> tuple[Instance, Plan]:
         wrappers = tuple((name, instruction) for instruction, name in self._instructions.items())

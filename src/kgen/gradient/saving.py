@@ -17,6 +17,7 @@ from kgen.model import build
 from kgen.model.graph import Apply, Cast, Collective, Node, Product, Reduce, Top, walk
 from kgen.model.program import Program, Tensor
 from kgen.model.syntax import Axis
+from kgen.normal.repeats import MOST_STORED_WEIGHTS, is_foreign
 from kgen.symbolic import Values
 from kgen.tables.dtypes import DType
 from kgen.tables.targets import Target
@@ -41,6 +42,9 @@ def worth_storing(program: Program, sizes: Values, target: Target) -> tuple[bool
 
     # Attention's scores grow with the square of the length, and its result would take two products to repeat.
     settled = {node: node is x.mixed for x in chains(program) for node in (x.scores, x.mixed)}
+    # A loss's logits may be the largest thing in a model.
+    logits = walk((node.args[0] for node in program.nodes if _is_logsumexp(node)), is_foreign)
+    settled |= {node: False for node in logits if isinstance(node, Product) and elements(node) > MOST_STORED_WEIGHTS}
 
     def is_worth(node: Product) -> bool:
         if node in settled:

@@ -51,7 +51,7 @@ def expansions(program: Program, sizes: Values) -> list[Program]:
     forms += [_rewritten(form, scaled_operands) for form in forms]
     forms += [with_rows_sorted(form, sizes) for form in _distinct(forms)]
     forms = [_rewritten(form, narrowed_operands) for form in _distinct(forms)]
-    return _distinct([*forms, *(_rewritten(form, repeating(sizes)) for form in forms)])
+    return _distinct([*forms, *(_rewritten(form, repeating(sizes, x)) for form in forms for x in (False, True))])
 
 
 def _distinct(forms: list[Program]) -> list[Program]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from kgen.model.graph import Apply, Collective, Dims, Node, Pick, Product, rewrite, uncast, walk
 from kgen.symbolic import Values
 
+MOST_STORED_WEIGHTS = 1 << 26  # at once, where they do go through memory
+_MOST_TILE_CHANNELS = 256
 _MOST_JOINT_CHANNELS = 128  # with more, the registers do not hold two sums at once
 
 
@@ -36,6 +38,10 @@ class Weighing:
 
     def channels(self, sizes: Values) -> int:
         return math.prod(sizes[dim] for dim in self.values.dims if dim not in self.weights.dims)
+
+    def suits_strips(self, sizes: Values) -> bool:
+        """Whether it is too wide for one tile, and its weights are one product's epilogue."""
+        return len(self.scores) == 1 and self.channels(sizes) > _MOST_TILE_CHANNELS
 
 
 def is_foreign(node: Node) -> bool:
@@ -79,14 +85,15 @@ def copies_last(anchors: Iterable[Collective]) -> list[Collective]:
     return list(dict.fromkeys(x for anchor in anchors if not isinstance(anchor, Repeated) for x in placed(anchor)))
 
 
-def repeating(sizes: Values) -> Callable[[Node], Node]:
-    """A rule. Sums over the same dimensions share their copies, unless they are wide."""
+def repeating(sizes: Values, for_strips: bool) -> Callable[[Node], Node]:
+    """A rule. Sums over the same dimensions share their copies, unless they are wide. In strips all do."""
 
     def rule(node: Node) -> Node:
         if not (found := weighing_of(node)) or not _is_softmax(found):
             return node
         is_wide = found.channels(sizes) > _MOST_JOINT_CHANNELS
         purpose = (tuple(sorted(found.mixed.over)), found.values.dims if is_wide else ())
+        purpose = ((), ()) if for_strips and found.suits_strips(sizes) else purpose
         known = {x: x for x in walk(node.args, is_foreign) if is_foreign(x)}
         known |= {x: Repeated(x.dtype, x.dims, x.args, x.over, x.kind, (), purpose) for x in found.scores}
         args = (rewrite([arg], known=known)[0] if uncast(arg) is found.weights else arg for arg in node.args)

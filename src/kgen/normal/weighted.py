@@ -120,7 +120,7 @@ def weighted_form(program: Program, sizes: Values) -> Weighted:
         weights = _without(one.weights, tests)
         is_rounding = isinstance(weights, Cast) and weights.dtype == dtype and accumulator.holds(weights.args[0].dtype)
         weights = build.cast(weights.args[0] if is_rounding else weights, accumulator)
-        (weights,) = rewrite([weights], _quicker, {x: x for x in roles.scores})
+        (weights,) = rewrite([weights], quicker, {x: x for x in roles.scores})
         own = tuple(pair for pair in outputs if one.mixed in walk(pair[:1]))
         return Mix("kv"[roles.passing.index(one.values)], weights, one.mixed, own)
 
@@ -165,6 +165,6 @@ def _without(weights: Node, tests: Sequence[Node]) -> Node:
     return weights
 
 
-def _quicker(node: Node) -> Node:
+def quicker(node: Node) -> Node:
     """The exponential's error stays within what its row in the table of functions allows."""
     return build.apply(FAST_EXP, *node.args) if applies(node, "exp") else without_division(node)

@@ -8,7 +8,8 @@ from dataclasses import replace
 from kgen.model.graph import Load, Node, Pick, uncast, walk
 from kgen.normal.attention import Chain, chain_to
 from kgen.normal.outline import Claim, Outline, is_direct, storable
-from kgen.normal.repeats import Repeated, Weighing, is_foreign, weighing_of
+from kgen.normal.repeats import MOST_STORED_WEIGHTS, Repeated, Weighing, is_foreign, weighing_of
+from kgen.normal.strips import cut_of
 from kgen.normal.weighted import roles_of
 
 # Past both this many scores and this multiple of the operands' elements, memory matters more than time.
@@ -36,21 +37,38 @@ def _claims(outline: Outline, chain: Chain) -> Iterator[Claim]:
 
 
 def weighted_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
-    if not (sums := sums_at(outline, anchor)):
+    sums = _sums_at(outline, anchor)
+    if len({(frozenset(x.weights.dims), frozenset(x.mixed.over)) for x in sums}) != 1:
         return
-    roles, first, sources = roles_of(sums), sums[0], [one.mixed for one in sums]
-    is_alike = all({*x.weights.dims} == {*first.weights.dims} and {*x.mixed.over} == {*first.mixed.over} for x in sums)
-    if not is_alike or max(len(roles.passing), len(sums)) > 2:
-        return
-    stores = [x for mixed in sources for x in outline.handed(outline.epilogue(first.mixed, [mixed]), [mixed])]
-    owned, operands = frozenset([*roles.scores, *sources]), (*roles.held, *roles.passing)
-    if not _leaks(outline, roles.scores, sources, owned, stores, operands):
+    roles, first = roles_of(sums), sums[0]
+    if max(len(roles.passing), len(sums)) <= 2 and (claim := _claim_of(outline, sums)):
         rows = (dim for dim in (*roles.held[0].dims, *first.mixed.dims) if dim in first.weights.dims)
-        claim = Claim(owned, tuple(stores), order=tuple(rows), fuses=True, runs_at=first.mixed)
-        yield from _reading(outline, claim, operands, first.weights)
+        yield from _reading(outline, replace(claim, order=tuple(rows)), (*roles.held, *roles.passing), first.weights)
 
 
-def sums_at(outline: Outline, anchor: Node) -> list[Weighing]:
+def strip_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+    sums = _sums_at(outline, anchor)
+    if len({x.weights for x in sums}) != 1 or not all(x.suits_strips(outline.sizes) for x in sums):
+        return
+    weights, operands = sums[0].weights, [*anchor.args, *(x.values for x in sums)]
+    if (claim := _claim_of(outline, sums)) and cut_of(weights, walk(claim.stores), outline.sizes):
+        reads = tuple(storable(x) for x in operands if not is_direct(uncast(x)))
+        yield replace(claim, reads=reads, insists=_elements(outline, weights) > MOST_STORED_WEIGHTS)
+
+
+def _claim_of(outline: Outline, sums: Sequence[Weighing]) -> Claim | None:
+    scores, sources = roles_of(sums).scores, [one.mixed for one in sums]
+    stores = [x for mixed in sources for x in outline.handed(outline.epilogue(sources[0], [mixed]), [mixed])]
+    operands = [*(arg for x in scores for arg in x.args), *(one.values for one in sums)]
+    claim = Claim(frozenset([*scores, *sources]), tuple(stores), fuses=True, runs_at=sources[0])
+    return None if _leaks(outline, scores, sources, claim.owned, stores, operands) else claim
+
+
+def _elements(outline: Outline, node: Node) -> int:
+    return math.prod(outline.sizes[dim] for dim in node.dims)
+
+
+def _sums_at(outline: Outline, anchor: Node) -> list[Weighing]:
     """Those that share their copies of the scores, if this is the first of the copies."""
     if not isinstance(anchor, Repeated):
         return []
@@ -78,10 +96,8 @@ def _leaks(
 
 
 def _reading(outline: Outline, claim: Claim, operands: Sequence[Node], weights: Node) -> Iterator[Claim]:
-    def elements(node: Node) -> int:
-        return math.prod(outline.sizes[dim] for dim in node.dims)
-
-    insists = elements(weights) > max(_MOST_STORED_SCORES, _MOST_GROWTH * sum(map(elements, operands)))
+    most = max(_MOST_STORED_SCORES, _MOST_GROWTH * sum(_elements(outline, x) for x in operands))
+    insists = _elements(outline, weights) > most
     reads = tuple(storable(x) for x in operands if not is_direct(uncast(x)))
     yield replace(claim, reads=reads, insists=insists)
     # TMA copies an operand as it is, so one that is worked out may be better stored first.
