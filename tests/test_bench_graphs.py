@@ -6,11 +6,14 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from test_bench_peers import later_is_faster, library, operands_and_answers, without_inductor  # noqa: E402, F401
+from test_bench_peers import later_is_faster, library, operands_and_answers, spec_of, without_inductor  # noqa: E402, F401
 
 from kgen.bench import agreement, attention, cublaslt  # noqa: E402
 from kgen.bench.eager import Eager  # noqa: E402
 from kgen.bench.peers import Refusal, configure, peers_of, plain_rules  # noqa: E402
+from kgen.gradient.backward import gradient  # noqa: E402
+from kgen.lang.printer import print_kernels  # noqa: E402
+from kgen.sources import load_text  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -166,6 +169,20 @@ def test_products_in_groups_race_grouped_mm(uncompiled, body):
 @pytest.mark.parametrize(("names", "body"), ATTENTION)
 def test_attention_is_raced_by_all_that_can_do_it(uncompiled, names, body):
     assert [peer.name for peer in checked_peers(body)] == names
+
+
+def gradient_of(body):
+    return print_kernels([gradient(load_text(spec_of(body)).problems[0].program).kernel])
+
+
+def test_the_gradient_of_attention_is_raced_against_both_passes():
+    peers = checked_peers(gradient_of(ATTENTION[1][1]))
+    assert [peer.calls for peer in peers] == [f"{FLASH}, autograd", "einsum, autograd"]
+
+
+@pytest.mark.gpu
+def test_flex_attention_has_a_backward_pass_on_the_gpu():
+    assert [peer.name for peer in checked_peers(gradient_of(ATTENTION[4][1]), place="cuda")] == [FLEX, UNFUSED]
 
 
 @pytest.mark.usefixtures("library")

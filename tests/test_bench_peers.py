@@ -124,7 +124,7 @@ DIRECT = [
 
 
 def spec_of(body):
-    return "kernel k {\n" + body.replace("; ", "\n") + "\n}"
+    return body if body.startswith("kernel ") else "kernel k {\n" + body.replace("; ", "\n") + "\n}"
 
 
 @np.errstate(all="ignore")

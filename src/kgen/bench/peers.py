@@ -17,6 +17,7 @@ from kgen.bench.norms import norm
 from kgen.bench.operations import torch_dtype
 from kgen.bench.products import beneath_widening
 from kgen.bench.scatters import scatter
+from kgen.gradient.backward import origin, wanted_by
 from kgen.model.graph import Apply, Cast, Load, Node, Pick, Product, Reduce, Scatter, Segment, walk
 from kgen.model.program import Program
 from kgen.normal.routing import with_rows_sorted
@@ -124,6 +125,9 @@ def peers_of(
 
     `modes` are those of `torch.compile`.
     """
+    if forward := _trained(program):
+        yield from _with_backward(program, forward, sample, lambda x: peers_of(forward, sizes, scalars, x, modes))
+        return
     peer = functools.partial(_peer, program, sizes, scalars, sample)
     on_gpu = all(tensor.is_cuda for tensor in sample.values())
     found, plain = attentions(program), plain_rules()
@@ -144,6 +148,33 @@ def _in_groups(program: Program, sizes: Values) -> Program | None:
     """With its rows sorted, if it has products in groups."""
     in_order = with_rows_sorted(program, sizes)
     return in_order if grouped.groupings(in_order, sizes) else None
+
+
+def _trained(program: Program) -> Program | None:
+    """The kernel with attention that this one is the gradient of."""
+    return origin(program) if attentions(program) else None
+
+
+def _with_backward(
+    program: Program, forward: Program, sample: Tensors, peers: Callable[[Tensors], Iterator[Peer | Refusal]]
+) -> Iterator[Peer | Refusal]:
+    """Each of the forward's peers, and then autograd. kgen's gradient also runs the forward pass first."""
+    wanted, given = wanted_by(program), [tensor.name for tensor in program.inputs if tensor not in forward.inputs]
+
+    def leaves(tensors: Tensors) -> Tensors:
+        return {x.name: tensors[x.name].detach().requires_grad_(x.name in wanted) for x in forward.inputs}
+
+    def both(role: Role, peer: Peer) -> Peer:
+        def run(tensors: Tensors) -> Sequence[Any]:
+            outputs = peer.run(inputs := leaves(tensors))
+            return list(torch.autograd.grad(outputs, [inputs[x] for x in wanted], [tensors[x] for x in given]))
+
+        run(sample)
+        return replace(peer, calls=f"{peer.calls}, autograd", run=run)
+
+    for peer in peers(leaves(sample)):
+        if isinstance(peer, Refusal) or peer.role != "bare":
+            yield peer if isinstance(peer, Refusal) else _tried(peer.name, peer.role, both, peer)
 
 
 Maker = Callable[..., Peer]  # of a role, some rules, and perhaps the BLAS library to prefer
@@ -221,6 +252,9 @@ def compiled_peers(
     """The compiler is given the eager peer's trace, since it could not follow the interpreter that makes the calls."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    if forward := _trained(program):
+        yield from _with_backward(program, forward, sample, lambda x: compiled_peers(forward, sizes, scalars, x, modes))
+        return
     in_order = _in_groups(program, sizes)
     program = in_order or program
     peer = functools.partial(_peer, program, sizes, scalars, sample)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kgen.check import elementwise, positions
-from kgen.check.bounds import Value
+from kgen.check.bounds import Slack, Value
 from kgen.check.data import decode
 from kgen.check.groups import Picked, by_groups, picked_operand
 from kgen.check.products import Arithmetic, product, weights_of
@@ -42,6 +42,7 @@ class Reference:
     alter: Callable[[Node, Value], Value] = lambda node, value: value
     most_copied: int = 1 << 16  # elements of the weights that rows pick; more are multiplied group by group
     _known: dict[_Key, Value] = field(default_factory=dict, init=False)
+    _wholes: dict[Node, Value] = field(default_factory=dict, init=False)
 
     def value(self, node: Node, window: Window) -> Value:
         """What does not change from one window to the next, such as a product's weights, is worked out once."""
@@ -53,6 +54,8 @@ class Reference:
         pending = [root := _key(node, parts)]
         while pending:
             key = pending[-1]
+            if key not in self._known and self._is_pieced(key[0], window):
+                self._known[key] = self._part_of_whole(key[0], dict(key[1]))
             needs = [] if key in self._known else self._needs(key[0], dict(key[1]))
             if missing := [need for need in needs if need not in self._known]:
                 pending += missing
@@ -62,6 +65,31 @@ class Reference:
 
     def forget(self) -> None:
         self._known.clear()
+        self._wholes.clear()
+
+    def _is_pieced(self, node: Node, cut: Collection[str]) -> bool:
+        """Whether it sums very many results of a product along a dimension that is cut, and so needs its own windows.
+
+        So it is with a row's logsumexp, in the gradient of attention's keys.
+        """
+        if not isinstance(node, Product | graph.Reduce) or not node.dtype.is_float or _whole_dims(node):
+            return False
+        own, *others = (math.prod(self.sizes[dim] for dim in x.dims) for x in (node, *node.args))
+        many = (x for x, count in zip(node.args, others, strict=True) if count > max(_CHUNK_ELEMENTS, 2 * own))
+        return not set(node.over).isdisjoint(cut) and any(isinstance(x, Product) for x in walk(many))
+
+    def _part_of_whole(self, node: Node, parts: positions.Ranges) -> Value:
+        if node not in self._wholes:
+            inner, arrays = replace(self), [self.xp.zeros([self.sizes[dim] for dim in node.dims]) for _ in range(3)]
+            has_slack = False
+            for window in inner.windows(node.dims, [node]):
+                piece = inner.value(node, window).aligned(node.dims)
+                has_slack |= piece.slack is not None
+                for array, own in zip(arrays, (piece.exact, *vars(piece.slack or Slack(0, 0)).values()), strict=True):
+                    array[tuple(window.get(dim, slice(None)) for dim in node.dims)] = own
+            self._wholes[node] = Value(arrays[0], node.dims, Slack(*arrays[1:]) if has_slack else None)
+        cuts = tuple(_slice(parts[dim]) if dim in parts else slice(None) for dim in node.dims)
+        return self._wholes[node].map(lambda array: array[(*cuts, ...)], node.dims)
 
     def _needs(self, node: Node, parts: positions.Ranges) -> list[_Key]:
         if isinstance(node, Apply) and node.function.name == "where" and not node.args[0].dims:
@@ -172,7 +200,7 @@ class Reference:
     def windows(self, dims: Dims, roots: Iterable[Node] | None = None) -> Iterator[Window]:
         """Pieces of an output with these dimensions, small enough that their float64 values fit in memory."""
         roots = list(self.program.results if roots is None else roots)
-        nodes = walk(roots)
+        nodes = walk(roots, stop=lambda node: self._is_pieced(node, dims))
         whole = {dim for node in nodes for dim in _whole_dims(node)}
         steps = {dim: max(1, self.sizes[dim]) for dim in dims if dim not in whole}
         factors = set(walk((x for node in nodes if isinstance(node, Product) for x in node.args), _is_collective))
@@ -182,7 +210,7 @@ class Reference:
                 cut,
                 room,
             )
-            for node, cut, single in _cut_values(roots, steps, self._picked)
+            for node, cut, single in _cut_values(roots, steps, self._picked, lambda x: self._is_pieced(x, steps))
             for room in [_FACTOR_ROOM if node in factors and not _is_collective(node) else 1]
         ]
 
@@ -240,7 +268,7 @@ def _sources(node: Node, cut: Collection[str], picked: Picked | None) -> Iterato
 
 
 def _cut_values(
-    roots: Iterable[Node], cut: Collection[str], picked_of: Callable[[Node], Picked | None]
+    roots: Iterable[Node], cut: Collection[str], picked_of: Callable[[Node], Picked | None], stop: Callable[[Node], bool]
 ) -> set[tuple[Node, frozenset[str], Dims]]:
     """Each with the dimensions that it is cut along, and those along which it is worked out one element at a time."""
     found: set[tuple[Node, frozenset[str], Dims]] = set()
@@ -248,6 +276,8 @@ def _cut_values(
     while pending:
         if (item := pending.pop()) not in found:
             found.add(item)
+            if stop(item[0]):
+                continue
             (node, own, single), picked = item, picked_of(item[0])
             pending += ((*source, single) for source in _sources(node, own, picked))
             if picked:

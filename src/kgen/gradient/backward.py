@@ -1,5 +1,6 @@
 """Walks a graph backwards, and makes a kernel of the gradients."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from kgen.errors import Error, Unsupported, suggest
 from kgen.gradient.attention import rules_of
 from kgen.gradient.broadcasts import ZERO, added, fitted, is_zero, joined
 from kgen.gradient.rules import RULES, Step
-from kgen.lang.checker import check_family
+from kgen.lang.checker import IDLE, check_family
 from kgen.lang.writer import unused_name, write
 from kgen.model import build, syntax
 from kgen.model.graph import Load, Node, rewrite, uncast, walk
@@ -81,6 +82,30 @@ def gradient(program: Program, wanted: Sequence[str] = ()) -> Program:
         cause = f"{program.name} has no gradient: floats alone lead from no input to an output"
         raise Unsupported(cause, program.kernel.at)
     return derive(program, wanted or possible).kernel()
+
+
+def origin(program: Program) -> Program | None:
+    """The kernel that this one is the gradient of, if it is one. Its values are still there, under their names."""
+    values = {name.removeprefix(IDLE): node for node, name in program.labels.items()}
+    given = {t: name for t in program.inputs if (name := t.name[1:].rstrip("_")) in values and t.name[0] == "d"}
+    if not program.name.endswith(SUFFIX) or not given:
+        return None
+    forward = replace(
+        program,
+        inputs=tuple(tensor for tensor in program.inputs if tensor not in given),
+        outputs=tuple(dense(name, tensor) for tensor, name in given.items()),
+        results=tuple(values[name] for name in given.values()),
+        idle=(),
+    )
+    with contextlib.suppress(Error):
+        if gradient(forward, wanted_by(program)).results == program.results:
+            return forward
+    return None
+
+
+def wanted_by(program: Program) -> list[str]:
+    """The inputs whose gradients a gradient's outputs are."""
+    return [tensor.name[1:].rstrip("_") for tensor in program.outputs]
 
 
 def _no_gradient(program: Program, name: str) -> Error:

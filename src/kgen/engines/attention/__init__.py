@@ -1,7 +1,6 @@
 """Two products with a softmax between them, as one kernel; and their gradients, which are weighted sums."""
 
-from kgen.engines.attention import hopper, portable
-from kgen.engines.attention.claims import claims, strip_claims, weighted_claims
+from kgen.engines.attention import claims, hopper, portable
 from kgen.engines.attention.facts import signature
 from kgen.engines.attention.weighted import hopper as weighted_hopper
 from kgen.engines.attention.weighted import portable as weighted_portable
@@ -12,7 +11,7 @@ from kgen.normal.strips import strips_form
 from kgen.normal.weighted import weighted_form
 
 SHAPES = (
-    Shape("attention", attention_form, signature, (hopper.ENGINE, portable.ENGINE), claims),
-    Shape("weighted", weighted_form, signature, (weighted_hopper.ENGINE, weighted_portable.ENGINE), weighted_claims),
-    Shape("strips", strips_form, strips.signature, (strips.ENGINE,), strip_claims),
+    Shape("attention", attention_form, signature, (hopper.ENGINE, portable.ENGINE), claims.attention),
+    Shape("weighted", weighted_form, signature, (weighted_hopper.ENGINE, weighted_portable.ENGINE), claims.weighted),
+    Shape("strips", strips_form, strips.signature, (strips.ENGINE,), claims.strips),
 )

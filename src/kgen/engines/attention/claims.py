@@ -16,7 +16,7 @@ from kgen.normal.weighted import roles_of
 _MOST_STORED_SCORES, _MOST_GROWTH = 1 << 24, 4
 
 
-def claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+def attention(outline: Outline, anchor: Node) -> Iterator[Claim]:
     for chain in map(chain_to, outline.anchors):
         if chain and chain.scores is anchor:
             yield from _claims(outline, chain)
@@ -36,7 +36,7 @@ def _claims(outline: Outline, chain: Chain) -> Iterator[Claim]:
     yield from _reading(outline, claim, (chain.q, chain.k, chain.v), chain.softmax)
 
 
-def weighted_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+def weighted(outline: Outline, anchor: Node) -> Iterator[Claim]:
     sums = _sums_at(outline, anchor)
     if len({(frozenset(x.weights.dims), frozenset(x.mixed.over)) for x in sums}) != 1:
         return
@@ -46,7 +46,7 @@ def weighted_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
         yield from _reading(outline, replace(claim, order=tuple(rows)), (*roles.held, *roles.passing), first.weights)
 
 
-def strip_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
+def strips(outline: Outline, anchor: Node) -> Iterator[Claim]:
     sums = _sums_at(outline, anchor)
     if len({x.weights for x in sums}) != 1 or not all(x.suits_strips(outline.sizes) for x in sums):
         return
