@@ -268,7 +268,10 @@ def _sources(node: Node, cut: Collection[str], picked: Picked | None) -> Iterato
 
 
 def _cut_values(
-    roots: Iterable[Node], cut: Collection[str], picked_of: Callable[[Node], Picked | None], stop: Callable[[Node], bool]
+    roots: Iterable[Node],
+    cut: Collection[str],
+    picked_of: Callable[[Node], Picked | None],
+    stop: Callable[[Node], bool],
 ) -> set[tuple[Node, frozenset[str], Dims]]:
     """Each with the dimensions that it is cut along, and those along which it is worked out one element at a time."""
     found: set[tuple[Node, frozenset[str], Dims]] = set()

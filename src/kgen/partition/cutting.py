@@ -21,7 +21,7 @@ class Cover:
     regions: tuple[Region, ...]
     temporaries: Mapping[Tensor, Node]  # what goes through the workspace, with the value that each holds
     fuses: bool
-    insists: bool
+    insisted: int  # the products, copies apart, in claims that insist
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def cut(outline: Outline, claims: Sequence[tuple[str, Claim]]) -> Cover:
             for shape, claim in claims:
                 cutter.add_claim(shape, claim)
             cutter.add_nests(dict(cutter.pending))
-            fuses, insists = any(x.fuses for _, x in claims), any(x.insists for _, x in claims)
-            return Cover(tuple(cutter.regions), cutter.temporaries, fuses, insists)
+            insisted = sum(type(node) is Product for _, x in claims if x.insists for node in x.owned)
+            return Cover(tuple(cutter.regions), cutter.temporaries, any(x.fuses for _, x in claims), insisted)
 
 
 class _Cutter:

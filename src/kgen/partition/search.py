@@ -122,9 +122,9 @@ class Search:
         if not covers:
             raise Unsupported(f"schedule {FUSE}=yes is refused: no engine on {self._target.name} fuses this kernel")
 
-        def rank(cover: Cover) -> tuple[bool, float]:
+        def rank(cover: Cover) -> tuple[int, float]:
             estimate_us = self._estimate_us(cover, pins)
-            return not (cover.insists and estimate_us < _REFUSED_US), estimate_us
+            return -cover.insisted * (estimate_us < _REFUSED_US), estimate_us
 
         return covers[0] if len(covers) == 1 else min(covers, key=rank)
 
@@ -140,7 +140,8 @@ class Search:
             for number in range(1, len(offers[anchor])):
                 trial = _cut(outline, offers, {**taken, anchor: number}, every)
                 shape, claim = offers[anchor][number]
-                to_beat = _REFUSED_US if claim.insists and anchor not in taken else self._estimate_us(best, pins)
+                is_settled = anchor in taken and offers[anchor][taken[anchor]][1].insists
+                to_beat = max(self._estimate_us(best, pins), _REFUSED_US * (claim.insists and not is_settled))
                 # If nothing obeys the pins, the refusal should come from the engine that they name.
                 is_named = to_beat >= _REFUSED_US and any(x.name == pins.get("engine") for x in SHAPES[shape].engines)
                 if self._estimate_us(trial, pins) < to_beat or (is_named and anchor not in taken):
