@@ -6,7 +6,8 @@
 It needs a GPU, `transformers` and `timm`. Weights are random. An error is the norm of the difference from eager f32,
 over that result's norm. A compile's time is cold only if the caches were empty.
 
-`--tiny` needs no GPU, and times nothing. It checks small versions of the other architectures in f32, on the emulator.
+`--tiny` needs no GPU, and times nothing. It checks small versions of the other architectures against eager mode, on the
+emulator, in f32 (Mixtral in bf16).
 """
 
 import copy
@@ -193,6 +194,8 @@ def check(name, batch):
         parameter.add_(torch.randn_like(parameter), alpha=0 if parameter.any() else 0.1)
     if name in OTHER_TIMM:
         torch.optim.swa_utils.update_bn([torch.randn(32, *inputs["x"].shape[1:])], model)
+    if name == "mixtral":  # in any other type, `transformers` compiles its experts as an operator of its own
+        model = model.bfloat16()
     expected = result(model.eval(), inputs)
     return {"kgen_error": error(result(SIDES["kgen"](model), inputs), expected)}
 

@@ -40,7 +40,7 @@ unsqueeze permute transpose expand narrow select split split_with_sizes chunk un
 select_scatter constant_pad_nd cat stack __getitem__ index_select gather index_put index_add scatter scatter_add tril
 sum mean amax amin argmax argmin max.reduction_with_dim min.reduction_with_dim max.reduction_no_dim any all var var_mean
 std softmax log_softmax cumsum topk mm bmm addmm baddbmm matmul einsum arange full unfold diagonal rsub
-sort histc"""
+sort histc div.trunc_rounding sign isinf log10 bitwise_xor"""
 NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
 OPERATORS_DRAWN, SAMPLES_DRAWN = 60, 3  # of each commit
@@ -162,6 +162,16 @@ def test_the_rms_norm_that_gpus_get(eps):
     (step,) = steps_of(graph)
     found = assembled(module, [step], {step.kernel.name: evaluated(step.kernel)}, CPU)([x, gain])
     torch.testing.assert_close(tuple(found), torch.ops.aten._fused_rms_norm(x, [2, 4], gain, eps))
+
+
+@pytest.mark.parametrize("ends", [(2, 2, 7), (7,), (0, 3, 5)])
+def test_a_grouped_matmul(ends):
+    def function(x, w, ends):
+        return [torch._grouped_mm(x + 1, w.mT, ends)[:last]]
+
+    x, w, last = torch.randint(4, (7, 8)).bfloat16(), torch.randint(4, (len(ends), 16, 8)).bfloat16(), ends[-1]
+    (found,), is_whole = run(function, tensors := [x, w, torch.tensor(ends, dtype=torch.int32)])
+    assert is_whole and torch.equal(found, function(*tensors)[0])
 
 
 def test_group_norm_is_one_kernel():

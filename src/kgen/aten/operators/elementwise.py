@@ -1,6 +1,7 @@
 """Operators that work element by element, and those that make a tensor from numbers."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,9 @@ ROWS.update(add=functools.partial(_sum, "+"), sub=functools.partial(_sum, "-"))
 
 @ROWS.of("div.Tensor_mode div.Scalar_mode floor_divide")
 def _floor_divide(names: Names, x: Value, other: Any, rounding_mode: str | None = "floor") -> Value:
-    require(not rounding_mode or (rounding_mode == "floor" and not names.dtype.is_float), "this rounding")
+    require(not rounding_mode or not names.dtype.is_float, "this rounding")
+    if rounding_mode == "trunc":
+        return mapped(names, lambda x, y: apply("//", apply("-", x, _signed_rest(x, y)), y), x, other)
     return _function("//" if rounding_mode else "/", names, x, other)
 
 
@@ -74,17 +77,38 @@ def _remainder(names: Names, x: Any, other: Any) -> Value:
     return _function("%", names, x, other)
 
 
+def _signed_rest(x: Node, y: Node) -> Node:
+    """It has the sign of `x`, where `%` has that of `y`."""
+    rest, zero = apply("%", x, y), build.literal(0)
+    differ = apply("!=", apply("<", x, zero), apply("<", y, zero))
+    return apply("where", apply("and", rest, differ), apply("-", rest, y), rest)
+
+
 @ROWS.of("fmod")
 def _fmod(names: Names, x: Value, other: Any) -> Value:
-    """It has the sign of `x`, where `%` has that of `other`."""
-
-    def formula(x: Node, y: Node) -> Node:
-        rest, zero = apply("%", x, y), build.literal(0)
-        differ = apply("!=", apply("<", x, zero), apply("<", y, zero))
-        return apply("where", apply("and", rest, differ), apply("-", rest, y), rest)
-
     require(not names.dtype.is_float, "floats")
-    return mapped(names, formula, x, other)
+    return mapped(names, _signed_rest, x, other)
+
+
+@ROWS.of("sign")
+def _sign(names: Names, x: Value) -> Value:
+    """That of NaN is 0."""
+    return Value(apply("-", *(apply(test, x.node, build.literal(0)) for test in "><")), x.axes)
+
+
+@ROWS.of("isinf")
+def _is_infinite(names: Names, x: Value) -> Value:
+    return Value(apply("==", apply("abs", x.node), build.literal(math.inf)), x.axes)
+
+
+@ROWS.of("log10")
+def _log10(names: Names, x: Value) -> Value:
+    return mapped(names, lambda x: apply("*", apply("log2", x), number(math.log10(2), names.dtype)), x)
+
+
+@ROWS.of("bitwise_xor")
+def _xor(names: Names, x: Any, other: Any) -> Value:
+    return mapped(names, lambda x, y: apply("-", apply("bit_or", x, y), apply("bit_and", x, y)), x, other)
 
 
 @ROWS.of("reciprocal")

@@ -7,7 +7,7 @@ from typing import Any
 
 from kgen.aten.operators.reductions import is_kept
 from kgen.aten.operators.rows import Rows
-from kgen.aten.values import Axes, Names, Value, joined, number, require, spread
+from kgen.aten.values import Axes, Names, Value, joined, number, require, spread, whole
 from kgen.model import build
 from kgen.model.build import apply
 from kgen.model.graph import Apply, Cast, Const, Dims, Geometry, Node, Window, shared_geometry
@@ -36,6 +36,20 @@ def _linear(names: Names, bias: Value, a: Value, b: Value, beta: Any = 1, alpha:
     product: Any = _matmul(names, a, b)
     node = scaled(product.node, alpha)
     return Value(apply("+", node, scaled(names.under(bias, product.axes), beta)) if beta else node, product.axes)
+
+
+@ROWS.of("_grouped_mm")
+def _grouped_matmul(
+    names: Names, a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, out_dtype: Any = None
+) -> Value:
+    require(offs and not bias and (len(a.axes), len(b.axes)) == (2, 3), "groups that are not of rows")
+    assert offs
+    row, group, summed = names.single(a.axes[0]), names.dim(names.size(offs.dims)), a.axes[1]
+    columns = names.apart(b.axes[2], a.dims)
+    ends = spread(names.under(offs, ((group,),)), (group,))
+    weights = spread(names.under(b, ((group,), summed, columns)), (group,))
+    picked = build.pick(weights, {group: build.segment(ends, group, row)})
+    return names.without_units(_contracted(names.under(a, ((row,), summed)), picked, summed), ((row,), columns))
 
 
 def _test_of(bias: Node) -> Node | None:
@@ -108,14 +122,18 @@ def _each(setting: Ints, rank: int) -> Ints:
 
 def _windows(names: Names, roles: Sequence[Dims], stride: Ints, pad: Ints, dilation: Ints) -> tuple[Window, ...]:
     """`roles` are the dimensions of the image, of the taps and of the convolved."""
-    windows, settings = [], [_each(setting, len(roles[0])) for setting in (stride, dilation, pad, pad)]
+    windows, settings = [], [_each(setting, len(roles[0])) for setting in (stride, dilation, pad)]
     for axis, (image, tap, convolved) in enumerate(zip(*roles, strict=True)):
-        parts = zip(vars(shared_geometry(axis)).values(), settings, strict=True)
-        fixed = {f"{shared.name}={setting[axis]}": lift(setting[axis]) for shared, setting in parts}
+        step, gap, before = (setting[axis] for setting in settings)
+        # With `ceil_mode`, a pool's last window may pass the padding.
+        reach = (names.sizes[convolved] - 1) * step + (names.sizes[tap] - 1) * gap + 1
+        after = max(before, reach - before - names.sizes[image])
+        parts = zip(vars(shared_geometry(axis)).values(), (step, gap, before, after), strict=True)
+        fixed = {f"{shared.name}={setting}": lift(setting) for shared, setting in parts}
         windows.append(window := Window(image, tap, convolved, Geometry(*map(var, fixed))))
         names.geometry |= fixed
         extent = window.convolved_extent(names.sizes | {name: value.value for name, value in fixed.items()})
-        require(extent == names.sizes[convolved], "a last window that is cut short")
+        require(extent == names.sizes[convolved], "a last window that is left out")
     return tuple(windows)
 
 
@@ -197,5 +215,14 @@ def _mean_pool(
     names: Names, x: Value, kernel_size: Ints, stride: Ints = (), padding: Ints = (0,), ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Value:  # fmt: skip
-    require(not divisor_override and (count_include_pad or not any(padding)), "another divisor")
-    return _pooled(names, "mean", x, names.result.shape, kernel_size, stride or kernel_size, padding, (1,))
+    shape, stride = names.result.shape, stride or kernel_size
+    if not divisor_override and not ceil_mode and (count_include_pad or not any(padding)):
+        return _pooled(names, "mean", x, shape, kernel_size, stride, padding, (1,))
+    total = _pooled(names, "sum", x, shape, kernel_size, stride, padding, (1,))
+    counts = []
+    settings = (_each(setting, 2) for setting in (kernel_size, stride, padding))
+    for axis, size, taps, step, pad in zip(total.axes[-2:], names.shape(x)[-2:], *settings, strict=True):
+        start, counted = whole("-", whole("*", names.index(axis), step), pad), pad if count_include_pad else 0
+        counts.append(apply("-", whole("min", whole("+", start, taps), size + counted), whole("max", start, -counted)))
+    divisor = build.literal(divisor_override) if divisor_override else apply("*", *counts)
+    return Value(apply("/", total.node, build.cast(divisor, total.node.dtype)), total.axes)
