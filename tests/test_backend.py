@@ -21,6 +21,8 @@ torch = pytest.importorskip("torch")
 
 from tiny_models import Decoder, Encoder, ResNet  # noqa: E402
 
+from kgen.aten import cutting  # noqa: E402
+from kgen.aten.kernels import Stretch  # noqa: E402
 from kgen.backend import building  # noqa: E402
 from kgen.backend.choosing import CachedChooser  # noqa: E402
 from kgen.backend.entry import compile_graph  # noqa: E402
@@ -94,6 +96,40 @@ def test_a_training_step(name, place):
         assert_near(one.grad, other.grad, 1e-3)
     for one, other in zip(ours.buffers(), model.buffers(), strict=True):
         assert_near(one, other)
+
+
+def attending(kind, q, k, v, keep):
+    """The operators of GPUs have no code for the CPU, but kgen needs only their shapes."""
+    aten, bias = torch.ops.aten, torch.where(keep, 0, -torch.inf).expand(*q.shape[:3], -1)
+    if kind == "flash":
+        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[0]
+    if kind in ("efficient", "cudnn"):
+        return getattr(aten, f"_scaled_dot_product_{kind}_attention")(q, k, v, bias, True)[0]
+    mask = None if kind == "causal" else bias
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of a row with no key
+@pytest.mark.parametrize("kind", ["causal", "masked", "flash", "efficient", "cudnn", "refused"])
+def test_attention_is_trained_on_kgens_kernels(kind, caplog, monkeypatch):
+    monkeypatch.setattr(building.Builder, "built", lambda _, steps, device: (steps, by_the_reference(steps)))
+    if kind == "refused":
+        monkeypatch.setattr(cutting, "_refusal", lambda node, device: "of this test")
+    groups = 4 if kind in ("efficient", "cudnn") else 2
+    inputs = [torch.randn(2, 5, heads, 8).transpose(1, 2).requires_grad_() for heads in (4, groups, groups)]
+    keep, given = torch.rand(2, 1, 5, 5) < 0.6, torch.randn(2, 4, 5, 8)
+    keep[0, 0, 0] = False
+    found = compiled(attending)(kind, *inputs, keep)
+    expected = attending("causal" if kind in ("causal", "flash") else "masked", *inputs, keep)
+    for pair in zip(*(torch.autograd.grad(x, inputs, given) for x in (found, expected)), strict=True):
+        assert_near(*pair)
+    assert ["PyTorch" in line for line in said(caplog)] == [kind == "refused"] * 2
+
+
+def by_the_reference(steps):
+    from test_aten import evaluated
+
+    return {step.kernel.name: evaluated(step.kernel) for step in steps if isinstance(step, Stretch)}
 
 
 def test_what_kgen_cannot_say_runs_in_pytorch_and_is_named(place, caplog):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from kgen.aten.operators import elementwise, layouts, products, reductions
+from kgen.aten.operators import attention, elementwise, layouts, products, reductions
 from kgen.aten.operators.rows import Row
 
-ROWS = elementwise.ROWS | layouts.ROWS | products.ROWS | reductions.ROWS
-COLLECTIVE_ROWS = frozenset([*products.ROWS.values(), *reductions.ROWS.values()])
+ROWS = attention.ROWS | elementwise.ROWS | layouts.ROWS | products.ROWS | reductions.ROWS
+COLLECTIVE_ROWS = frozenset([*attention.ROWS.values(), *products.ROWS.values(), *reductions.ROWS.values()])
 _ALSO_DECOMPOSED = """native_layer_norm native_group_norm native_batch_norm native_batch_norm_backward
 _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
 _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward _fused_rms_norm_backward
@@ -29,5 +29,5 @@ def row_of(operator: Any) -> Row | None:
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
-    table = dict(core_aten_decompositions().items()) | get_decompositions(more)
+    table = dict(core_aten_decompositions().items()) | get_decompositions(more) | attention.decompositions()
     return {operator: rule for operator, rule in table.items() if not row_of(operator)}

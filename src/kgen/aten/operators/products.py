@@ -1,23 +1,21 @@
-"""Matmuls, attention, convolutions and pools."""
+"""Matmuls, convolutions and pools."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from kgen.aten.operators.reductions import is_kept
 from kgen.aten.operators.rows import Rows
 from kgen.aten.values import Axes, Names, Value, joined, number, require, spread, whole
 from kgen.model import build
 from kgen.model.build import apply
-from kgen.model.graph import Apply, Cast, Const, Dims, Geometry, Node, Window, shared_geometry
+from kgen.model.graph import Dims, Geometry, Node, Window, shared_geometry
 from kgen.symbolic import lift, var
 
 ROWS = Rows()
 Ints = Sequence[int]
 
 
-def _contracted(a: Node, b: Node, over: Dims) -> Node:
+def contracted(a: Node, b: Node, over: Dims) -> Node:
     return build.matmul(spread(a, over), spread(b, over), over) if over else apply("*", a, b)
 
 
@@ -25,7 +23,7 @@ def _contracted(a: Node, b: Node, over: Dims) -> Node:
 def _matmul(names: Names, a: Value, b: Value) -> Any:
     *batch, rows, summed = a.axes
     columns = names.apart(b.axes[-1], a.dims)
-    return Value(_contracted(a.node, names.under(b, (*batch, summed, columns)), summed), (*batch, rows, columns))
+    return Value(contracted(a.node, names.under(b, (*batch, summed, columns)), summed), (*batch, rows, columns))
 
 
 @ROWS.of("addmm.default baddbmm.default")
@@ -49,71 +47,7 @@ def _grouped_matmul(
     ends = spread(names.under(offs, ((group,),)), (group,))
     weights = spread(names.under(b, ((group,), summed, columns)), (group,))
     picked = build.pick(weights, {group: build.segment(ends, group, row)})
-    return names.without_units(_contracted(names.under(a, ((row,), summed)), picked, summed), ((row,), columns))
-
-
-def _test_of(bias: Node) -> Node | None:
-    """PyTorch turns a mask of bools into 0 and -inf. Only as a test does it let tiles be skipped."""
-    bias = _beneath_float_casts(bias)
-    if not isinstance(bias, Apply) or bias.function.name != "where":
-        return None
-    options = [x.value for x in map(_beneath_float_casts, bias.args[1:]) if isinstance(x, Const)]
-    return bias.args[0].args[0] if options == [0, -math.inf] else None
-
-
-def _beneath_float_casts(node: Node) -> Node:
-    while isinstance(node, Cast) and node.dtype.is_float:
-        node = node.args[0]
-    return node
-
-
-def _attention(
-    names: Names, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, scale: float | None
-) -> list[Value]:
-    """Only the result: what else these operators give is for their own backward pass, which PyTorch runs."""
-    require(not dropout and len(q.axes) == 4 and k.axes[2], "dropout, or a single key")
-    require(mask is None or mask.node.dtype.is_float, "a mask of bools")
-    (batch, heads, length, width), groups = names.shape(q), names.size(k.axes[1])
-    q = names.reshaped(q, (batch, groups, heads // groups, length, width))
-    b, g, u, i, d = q.axes
-    j = names.apart(k.axes[2], q.dims)
-    e = names.apart(v.axes[3], q.dims + j)
-    logit = _contracted(q.node, names.under(k, (b, g, j, d)), d)
-    logit = apply("*", logit, number(width**-0.5 if scale is None else scale, names.dtype))
-    tests = [apply("<=", names.index(j), names.index(i))] if causal else []
-    if mask and (test := _test_of(mask.node)):
-        tests.append(names.under(Value(test, mask.axes), (b, g + u, i, j)))
-    elif mask:
-        logit = apply("+", logit, bias := names.under(mask, (b, g + u, i, j)))
-        tests.append(is_kept(bias))
-    keep = functools.reduce(functools.partial(apply, "and"), tests) if tests else None
-    weights = build.cast(build.reduce("softmax", spread(logit, j), j, keep), names.dtype)
-    return [Value(_contracted(weights, names.under(v, (b, g, j, e)), j), (b, g + u, i, e))]
-
-
-@ROWS.of("_scaled_dot_product_flash_attention_for_cpu")
-def _attention_on_cpu(
-    names: Names, q: Value, k: Value, v: Value, dropout_p: float = 0, is_causal: bool = False, *,
-    attn_mask: Value | None = None, scale: float | None = None,
-) -> list[Value]:  # fmt: skip
-    return _attention(names, q, k, v, attn_mask, dropout_p, is_causal, scale)
-
-
-@ROWS.of("_scaled_dot_product_flash_attention.default")
-def _flash_attention(
-    names: Names, q: Value, k: Value, v: Value, dropout_p: float = 0, is_causal: bool = False,
-    return_debug_mask: bool = False, *, scale: float | None = None,
-) -> list[Value]:  # fmt: skip
-    require(not is_causal or names.shape(q)[-2] == names.shape(k)[-2], "a causal mask that is not square")
-    return _attention(names, q, k, v, None, dropout_p, is_causal, scale)
-
-
-@ROWS.of("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
-def _attention_with_bias(
-    names: Names, q: Value, k: Value, v: Value, attn_bias: Value | None, compute_log_sumexp: bool,
-    dropout_p: float = 0, is_causal: bool = False, return_debug_mask: bool = False, *, scale: float | None = None,
-) -> list[Value]:  # fmt: skip
-    return _attention(names, q, k, v, attn_bias, dropout_p, is_causal, scale)
+    return names.without_units(contracted(names.under(a, ((row,), summed)), picked, summed), ((row,), columns))
 
 
 def _each(setting: Ints, rank: int) -> Ints:
