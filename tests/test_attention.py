@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from commands import kgen
 from support import check, choices, commit
 
 from kgen.errors import Unsupported
@@ -230,6 +231,11 @@ def test_weights_that_are_needed_elsewhere_are_not_fused():
     more = "out p: f32[b, i, (g, u), j] = softmax(s over j)"
     ((_, choice),) = choices(attention("b=1, i=512, j=512, g=4, u=1, d=64, e=64", more=more))
     assert not any(engine.startswith("flash") for engine in engines(choice))
+
+
+def test_unfused_attention_is_explained(tmp_path):
+    (spec := tmp_path / "a.kgen").write_text(attention("b=1, i=8, j=8, g=1, u=1, d=8, e=8", "fuse=no", keep=CAUSAL))
+    assert "an operand: bf16[b, j, g, e]" in kgen("explain", spec).output
 
 
 def test_a_refusal_names_its_cause():

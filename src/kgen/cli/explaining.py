@@ -109,7 +109,8 @@ def _name(outcome: Outcome, tensor: Tensor) -> str:
     if isinstance(node, Load):
         return f"old({node.tensor})"
     users = (x for x in walk(labels) if x in labels and node in walk([x]))
-    return labels.get(node) or f"a part of {labels[next(users)]}"
+    # No value of the user's has an operand that was changed on its way into a region, as a masked `v` is.
+    return labels.get(node) or next((f"a part of {labels[user]}" for user in users), "an operand")
 
 
 def _origin(decision: Decision) -> str:
