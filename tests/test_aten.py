@@ -151,17 +151,35 @@ def test_and_so_does_its_compiled_kernel(infos, name):
     check_drawn(infos[name], 1, compiles=True)
 
 
+def first_results(target, count, tensors, *settings, **keywords):
+    """Of an operator that a trace on the CPU would not hold. It must become one kernel."""
+    graph = torch.fx.Graph()
+    nodes = {id(x): graph.placeholder(f"x{place}") for place, x in enumerate(tensors)}
+    node = graph.call_function(target, tuple(nodes.get(id(x), x) for x in settings), keywords)
+    graph.output([graph.call_function(operator.getitem, (node, place)) for place in range(count)])
+    FakeTensorProp(module := torch.fx.GraphModule({}, graph)).propagate(*tensors)
+    (step,) = steps_of(graph)
+    return assembled(module, [step], {step.kernel.name: evaluated(step.kernel)}, CPU)(list(tensors))
+
+
 @pytest.mark.parametrize("eps", [None, 0.5])
 def test_the_rms_norm_that_gpus_get(eps):
-    x, gain = torch.randn(3, 2, 4) * 1e-3, torch.randn(2, 4)
-    graph = torch.fx.Graph()
-    args = [graph.placeholder(name) for name in ("x", "gain")]
-    node = graph.call_function(torch.ops.aten._fused_rms_norm.default, (args[0], [2, 4], args[1], eps))
-    graph.output([graph.call_function(operator.getitem, (node, place)) for place in range(2)])
-    FakeTensorProp(module := torch.fx.GraphModule({}, graph)).propagate(x, gain)
-    (step,) = steps_of(graph)
-    found = assembled(module, [step], {step.kernel.name: evaluated(step.kernel)}, CPU)([x, gain])
-    torch.testing.assert_close(tuple(found), torch.ops.aten._fused_rms_norm(x, [2, 4], gain, eps))
+    x, gain, norm = torch.randn(3, 2, 4) * 1e-3, torch.randn(2, 4), torch.ops.aten._fused_rms_norm.default
+    found = first_results(norm, 2, [x, gain], x, [2, 4], gain, eps)
+    torch.testing.assert_close(tuple(found), norm(x, [2, 4], gain, eps))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_the_attention_that_gpus_get(kind, causal):
+    keys, groups = 5 if kind == "flash" else 7, 4 if kind == "efficient" else 2
+    tensors = [torch.randn(2, *shape, 8).transpose(1, 2) for shape in ((5, 4), (keys, groups), (keys, groups))]
+    bias = None if causal or kind == "flash" else torch.randn(2, 1, 1, 8)[..., :keys].expand(2, 4, 5, keys)
+    settings = (*tensors, *(() if kind == "flash" else (bias, False)), 0.0, causal)
+    target = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention").default
+    (found,) = first_results(target, 1, tensors if bias is None else [*tensors, bias], *settings, scale=0.3)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    torch.testing.assert_close(found, attend(*tensors, bias, is_causal=causal, scale=0.3, enable_gqa=True))
 
 
 @pytest.mark.parametrize("ends", [(2, 2, 7), (7,), (0, 3, 5)])
