@@ -91,6 +91,11 @@ def test_a_choice_outside_gives_zeros(device, chosen):
         assert np.array_equal(compute(device, problem, plan, x=x, w=w, expert=choice)["y"], rounded(expected))
 
 
+def test_an_epilogue_sees_the_choice_as_it_was_before_the_sort(device):
+    text = kernel("routed", schedule="engine=mma, tile=32x32x32, stages=1, sort=yes")
+    check(device, text.replace("over k)", "over k) + (expert >= 0)"), edges=False)
+
+
 def test_a_layer_of_mxfp4_experts_is_right(device):
     schedule = "engine=wgmma, loader=widen, tile=64x8x64, stages=2, split=1, gather=yes, sort=yes, fuse=yes"
     text = kernel("gpt_oss_experts", MODELS, size="t=7, r=2, e=3, cg=3, fg=2, o=24", schedule=schedule)
@@ -103,6 +108,11 @@ def test_a_layer_sorts_once_and_copies_nothing(name, target):
     ((_, choice),) = choices(kernel(name, MODELS), target)
     kinds = [instance.label.split("_")[0] for instance, _ in choice.launches]
     assert kinds == ["count", "grouped", "grouped", "reduce"]
+
+
+def test_rows_that_depend_on_their_group_are_stored_first():
+    ((_, choice),) = choices(kernel("grouped", schedule="").replace("matmul(x,", "matmul(bf16(x * group),"))
+    assert [instance.label.split("_")[0] for instance, _ in choice.launches] == ["reduce", "elementwise", "grouped"]
 
 
 def test_only_rows_that_choose_can_be_sorted():

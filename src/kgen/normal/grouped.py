@@ -95,4 +95,6 @@ def _within_a_group(product: Product, grouping: Grouping) -> Node:
             return node.args[1]
         return uncast(node.args[0]) if isinstance(node, Cast) and uncast(node.args[0]).dtype == node.dtype else node
 
-    return replace(product, args=rewrite(product.args, rule, dict.fromkeys(grouping.tests(grouping.position), _TRUE)))
+    within = rewrite(product.args, rule, dict.fromkeys(grouping.tests(grouping.position), _TRUE))
+    args = (within[place] if grouping.weights in (None, place) else arg for place, arg in enumerate(product.args))
+    return replace(product, args=tuple(args))

@@ -5,6 +5,7 @@ alone stays in that order, and so products that share a choice share one sort. T
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kgen.model import build
@@ -55,10 +56,6 @@ class _Sorter:
         )
         *outer, last = self._rows
         self._group = build.segment(build.sort(self._position, self._dim, "ends"), self._dim, last, tuple(outer))
-        kinds = (Grouping(self._position, self._dim, weights) for weights in (None, 1))
-        self._tests = {
-            old: new for x in kinds for old, new in zip(x.tests(x.position), x.tests(self._group), strict=True)
-        }
         self._plain: dict[Node, Node] = {}  # each value, with its rows in their own order
         self._sorted: dict[Node, Node] = {}  # those that are worked out from the sorted products
         self._bytes: dict[Node, float] = {}  # the fewest through which each of those can go back to its own order
@@ -80,8 +77,13 @@ class _Sorter:
 
     def _add_product(self, node: Node) -> None:
         assert isinstance(node, Product)
-        args = tuple(map(self._in_order, node.args))
-        if self._products[node].weights is None:
+        # A row with no group has another position once it is sorted, which only a whole mask cannot tell.
+        grouping = self._products[node]
+        tests = dict(zip(grouping.tests(self._position), grouping.tests(self._group), strict=True))
+        args = tuple(
+            self._in_order(x, tests if grouping.weights in (None, at) else {}) for at, x in enumerate(node.args)
+        )
+        if grouping.weights is None:
             self._plain[node] = replace(node, args=args)
             return
         # Rows that are summed, as a token's experts may be, meet only once they are back in their own order.
@@ -94,7 +96,7 @@ class _Sorter:
             self._sorted[node], self._bytes[node] = product, self._size(node)
 
     def _add_follower(self, node: Node) -> None:
-        self._sorted[node] = self._rebuilt(node, [self._in_order(arg) for arg in node.args])
+        self._sorted[node] = self._rebuilt(node, [self._in_order(arg, {}) for arg in node.args])
         self._bytes[node] = sum(self._bytes.get(arg, 0) for arg in set(node.args))
         # Another product's epilogue is a better place for the work that it has a part in.
         others = walk((arg for arg in node.args if arg not in self._sorted), stop=lambda x: not _is_elementwise(x))
@@ -116,21 +118,21 @@ class _Sorter:
         missing = (dim for dim in self._rows if dim not in node.dims)
         return replace(node, args=tuple(args), dims=args[0].dims if isinstance(node, Cast) else (*node.dims, *missing))
 
-    def _in_order(self, root: Node) -> Node:
-        """A value with its rows sorted. What is only read is gathered as it is read."""
+    def _in_order(self, root: Node, tests: Mapping[Node, Node]) -> Node:
+        """A value with its rows sorted. What is only read is gathered as it is read, and `tests` are replaced."""
         found: dict[Node, Node] = {}
 
         def is_given(node: Node) -> bool:
-            return node in self._sorted or node in self._tests or not set(node.dims) & set(self._rows)
+            return node in self._sorted or node in tests or not set(node.dims) & set(self._rows)
 
         def is_stored(node: Node) -> bool:
             parts = walk([node], stop=lambda x: is_given(x) or not _is_elementwise(x))
             is_worked_out = any(isinstance(x, Collective) and not is_given(x) for x in parts)
-            return is_worked_out and storable(node) is node and not any(x in self._tests for x in parts)
+            return is_worked_out and storable(node) is node and not any(x in tests for x in parts)
 
         for node in walk([root], stop=lambda x: is_given(x) or isinstance(x, Collective) or is_stored(x)):
             if is_given(node):
-                found[node] = self._sorted.get(node) or self._tests.get(node) or self._plain[node]
+                found[node] = tests.get(node) or self._sorted.get(node) or self._plain[node]
             elif isinstance(node, Index) and len(node.dims) == 1:
                 found[node] = build.cast(self._sources[node.dims[0]], node.dtype)
             elif isinstance(node, Pick):

@@ -50,18 +50,24 @@ def _claim(outline: Outline, products: list[Product], stores: list[Node]) -> Cla
     claim = Claim(frozenset(products), tuple(stores), reads, order, fuses=len(products) > 1)
     if not (grouping := _groups(outline, products[0])):
         return claim
+    position = grouping.position
+    values = [arg for product in products for place, arg in enumerate(product.args) if place != grouping.weights]
     if not grouping.is_sorted:
-        others = (x for product in products for place, x in enumerate(product.args) if place != grouping.weights)
-        return replace(claim, reads=_stored([*others, grouping.position]))
-    segment, values = grouping.position, [arg for product in products for arg in product.args]
+        return replace(claim, reads=_stored([*values, position]))
     if grouping.weights is None:
         values = [unmasked(arg, grouping) or arg for arg in values]
-    first = (grouping.dim, *segment.dims)
-    return replace(claim, reads=_stored([*values, *segment.args]), order=(*first, *order), groups=segment)
+    reads, order = _stored([*values, *position.args], position), (grouping.dim, *position.dims, *order)
+    return replace(claim, reads=reads, order=order, groups=position)
 
 
-def _stored(values: Iterable[Node]) -> tuple[Node, ...]:
-    return tuple(part for value in values for part in stored_parts(value) if not is_direct(uncast(part)))
+def _stored(values: Iterable[Node], groups: Node | None = None) -> tuple[Node, ...]:
+    """The rows are the same for every group, so any that depend on their `groups` are stored too."""
+
+    def needs_groups(part: Node) -> bool:
+        return groups in walk([part], stop=lambda node: isinstance(node, Collective))
+
+    parts = (part for value in values for part in stored_parts(value))
+    return tuple(part for part in parts if not is_direct(uncast(part)) or needs_groups(part))
 
 
 def _is_whole_kernel(outline: Outline, product: Product) -> bool:
