@@ -50,7 +50,7 @@ def test_other_chips_schedules_run_on_this_one(name):
 
 @functools.cache
 def one_file_for_each_set_of_kernels():
-    chosen = (choice for text in (PORTABLE, HOPPERS) for _, choice in choices(text))
+    chosen = (part.alone for text in (PORTABLE, HOPPERS) for _, choice in choices(text) for part in choice.parts)
     return list({(x.instance.label.split("_")[1], *(y.entry for y in x.plan.launches)): x for x in chosen}.values())
 
 
