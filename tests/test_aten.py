@@ -5,6 +5,7 @@ import itertools
 import operator
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -86,7 +87,9 @@ def run(function, tensors, compiles=False):
 
 @pytest.fixture(scope="module")
 def infos():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would otherwise forbid every later test in this process to set cuDNN's flags.
+    with mock.patch("torch.backends.disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {info.full_name: info for info in op_db}
 
@@ -139,6 +142,7 @@ def shuffled(draw, items):
 
 def test_every_name_is_pytorchs(infos):
     assert set(NAMES) <= set(infos)
+    assert not torch.backends.flags_frozen()
 
 
 @pytest.mark.parametrize("name", sorted(random.Random(support.commit()).sample(NAMES, OPERATORS_DRAWN)))
