@@ -270,6 +270,33 @@ def attention(random):
     return _finish(spec, f"matmul({dtype}(softmax({logit} over j{keep})), {v} over j)", list("buie"), shuffled)
 
 
+def weighted_sums(random):
+    """As the gradients of attention's keys and values are."""
+    spec = Spec(random, list("b"), 2)
+    spec.sizes = {"b": random.choice([1, 2])} | {dim: random.choice([1, 5, 33, 64, 150]) for dim in "ij"}
+    spec.sizes |= {dim: random.choice([3, 8, 16, 16, 24, 40]) for dim in "de"}
+    dtype, shuffled = random.choice(["f16", "bf16"] * 3 + ["f32"]), random.random() < 0.2
+    q, k, do = (spec.input(dtype, list(dims), shuffled) for dims in ("bid", "bjd", "bie"))
+    spec.lines.append(f"let p = exp(matmul({q}, {k} over d) * 0.25 - {spec.input('f32', list('bi'))})")
+    kept = f"{dtype}(where({_mask(spec)}, {{}}, 0))" if random.random() < 0.8 else f"{dtype}({{}})"
+    for values, dims in random.sample([(do, "bje"), (q, "bjd")], random.randint(1, 2)):
+        weights = "p" if values == do else f"p * matmul({do}, {spec.input(dtype, list('bje'), shuffled)} over e)"
+        spec.output(random.choice(FLOATS), list(dims), f"matmul({kept.format(weights)}, {values} over i)", shuffled)
+    return spec.text()
+
+
+def wide_weighted_sums(random):
+    """As the gradients of a loss are."""
+    spec = Spec(random, list("t"), 40)
+    spec.sizes |= {"c": random.choice([257, 264]), "v": random.choice([256, 300, 421, 520])}
+    dtype = random.choice(["f16", "bf16", "f32"])
+    x, w = spec.input(dtype, list("tc")), spec.input(dtype, list("vc"))
+    spec.lines.append(f"let p = {dtype}(exp(matmul({x}, {w} over c) - {spec.input('f32', ['t'])}))")
+    for values, over, dims in random.sample([(w, "v", "tc"), (x, "t", "vc")], random.randint(1, 2)):
+        spec.output(random.choice(FLOATS), list(dims), f"matmul(p, {values} over {over})")
+    return spec.text()
+
+
 def mixed_matmul(random):
     return matmul(random, is_mixed=True)
 
@@ -348,6 +375,8 @@ def top(random):
 # By the shape of region that they are likely to have.
 KINDS = {
     "attention": [attention],
+    "weighted": [weighted_sums],
+    "strips": [wide_weighted_sums],
     "contraction": [matmul, plain_matmul, quantised_matmul, grouped_matmul, convolution],
     "gated": [gated_matmul],
     "spanning rows": [matmul_and_reduction],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kgen.check.data import decode
-from kgen.check.inputs import make_inputs
+from kgen.check.inputs import data_kinds, make_inputs
 from kgen.check.reference import Reference
 from kgen.sources import load_text
 
@@ -72,3 +72,13 @@ def test_every_product_of_a_chain_stays_near_1():
     program = problem.program
     judge = Reference(np, program, problem.sizes, {}, make_inputs(np, program, problem.sizes, {}, "normal"))
     assert all(0.5 < judge.value(node, {}).exact.std() < 2 for node in program.products)
+
+
+@pytest.mark.parametrize(
+    ("weights", "has_whole"),
+    [("exp(s)", False), ("2 * exp2(s - 1)", False), ("exp(s - logsumexp(s over j))", True), ("relu(s)", True)],
+)
+def test_whole_numbers_are_left_out_only_where_their_exponentials_would_overflow(weights, has_whole):
+    (problem,) = load_text(f"""kernel k {{ q: bf16[i, d]; k: bf16[j, d]; let s = matmul(q, k over d)
+        out y: f32[i, d] = matmul(bf16({weights}), k over j); size i=8, j=8, d=264 }}""").problems
+    assert ("whole" in data_kinds(problem.program, problem.sizes, {})) == has_whole

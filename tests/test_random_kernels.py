@@ -20,7 +20,8 @@ from kgen.tables.targets import TARGETS
 from kgen.toolchain.binary import compile_instance
 
 _TARGETS = ["sm_90a"] * 6 + ["sm_80", "sm_89", "gfx942", "gfx1100", "gfx1201"]
-_ONLY_ON = {"wgmma": ["sm_90a"], "flash": ["sm_90a"], "mfma": ["gfx942", "gfx950"], "wmma": ["gfx1100", "gfx1201"]}
+_ONLY_ON = {"mfma": ["gfx942", "gfx950"], "wmma": ["gfx1100", "gfx1201"]}
+_ONLY_ON |= dict.fromkeys(("wgmma", "flash", "weighted"), ("sm_90a",))
 _ONLY_ON |= dict.fromkeys(("mma", "patch"), ("sm_80", "sm_89", "sm_90a"))
 _PATIENCE = 3000  # draws, nearly all of which an engine refuses at once
 

@@ -1,7 +1,7 @@
 """Chooses data for a problem's tensors such that errors can show."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,7 +15,6 @@ from kgen.check.uses import Temper, draw_for_use, is_known, uses_of
 from kgen.model.graph import Apply, Cast, Collective, Load, Node, Pick, Product, Reduce, walk
 from kgen.model.problem import Contents
 from kgen.model.program import Program
-from kgen.normal.repeats import Repeated
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
 from kgen.tables.functions import Array
@@ -36,8 +35,7 @@ def data_kinds(program: Program, sizes: Values, scalars: Scalars) -> list[DataKi
         return ["bits"]
     has_positions = bool(uses_of(program, sizes, scalars))
     kinds: list[DataKind] = ["normal"]
-    # With no softmax to shift them, the exponentials of sums of whole numbers overflow.
-    overflows = any(isinstance(node, Repeated) for node in program.nodes)
+    overflows = _sums_bare_exponentials(program)
     if any(isinstance(node, Collective) for node in program.nodes) and not overflows:
         kinds.append("whole")
     elif has_positions:
@@ -47,6 +45,17 @@ def data_kinds(program: Program, sizes: Values, scalars: Scalars) -> list[DataKi
     if has_positions or any(isinstance(node, Reduce) and node.args[1:] for node in program.nodes):
         kinds.append("wild")
     return kinds
+
+
+def _sums_bare_exponentials(program: Program) -> bool:
+    """With no softmax to shift them, those of whole numbers' products overflow, and the sum may or may not be NaN."""
+
+    def reached(nodes: Iterable[Node]) -> list[Node]:
+        return walk(nodes, stop=lambda node: isinstance(node, Collective))
+
+    terms = reached(arg for node in program.products for arg in node.args)
+    powers = (x for x in terms if isinstance(x, Apply) and x.function.name in ("exp", "exp2", "expm1"))
+    return any(not softmaxes(x) and any(isinstance(y, Product) for y in reached([x])) for x in powers)
 
 
 def _hiding_sums(program: Program, sizes: Values) -> list[Product]:
