@@ -7,11 +7,21 @@ from dataclasses import dataclass, replace
 
 from kgen.engines import cost
 from kgen.engines.attention.facts import begin, facts_of
-from kgen.engines.attention.loads import Load, copy_conditions, load, sharing_conditions
+from kgen.engines.attention.loads import copy_conditions, load, sharing_conditions
 from kgen.engines.attention.lowering import AttentionCode, Shared
 from kgen.engines.attention.split import MOST_PARTS, splits_of
-from kgen.engines.attention.staging import KNOBS, LATENCY_US, SIDES, UNIT, Multiplier, Places, Staged, tile_of
-from kgen.engines.draft import Draft, KernelCode
+from kgen.engines.attention.staging import (
+    KNOBS,
+    LATENCY_US,
+    SIDES,
+    UNIT,
+    Multiplier,
+    Places,
+    Staged,
+    StagedCode,
+    tile_of,
+)
+from kgen.engines.draft import Draft
 from kgen.engines.schedule import Answers, Engine, Knobs, Rejection, Request
 from kgen.normal.attention import Attention
 from kgen.normal.loops import extent_of
@@ -83,20 +93,9 @@ class _Blocking(Staged):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Code(KernelCode, AttentionCode):
+class _Code(StagedCode, AttentionCode):
     template = "attention/portable.j2"
-    tile: tuple[int, int]
-    head: tuple[int, int]
-    warps: tuple[int, int]
     slices: int
-    stages: int
-    chunked: bool
-    places: Places
-    stage_bytes: int
-    tile_lines: list[str]
-    loads: list[Load]
-    score: Multiplier
-    mix: Multiplier
 
 
 def _propose(form: Attention, request: Request) -> Answers:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from kgen.emit.addressing import Indices
 from kgen.engines import cost
 from kgen.engines.attention.facts import Facts
+from kgen.engines.attention.loads import Load
 from kgen.engines.attention.writing import Writer
+from kgen.engines.draft import KernelCode
 from kgen.normal.attention import Scored
 from kgen.normal.loops import Loop, extent_of
 from kgen.symbolic import Int, ceil_div, lift, round_up
@@ -30,6 +32,21 @@ class Multiplier:
     op: MatrixInstruction | None  # None: FMA
     held: DType  # of k or v in shared memory. fp8 is copied there as it is, and widened on its way out.
     call: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedCode(KernelCode):
+    tile: tuple[int, int]
+    head: tuple[int, int]
+    warps: tuple[int, int]
+    stages: int
+    chunked: bool
+    places: Places
+    stage_bytes: int
+    tile_lines: list[str]
+    loads: list[Load]
+    score: Multiplier
+    mix: Multiplier
 
 
 @dataclass(frozen=True)

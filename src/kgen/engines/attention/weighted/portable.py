@@ -7,11 +7,21 @@ from dataclasses import dataclass, replace
 from kgen.emit.expression import convert
 from kgen.engines import cost
 from kgen.engines.attention.facts import begin, facts_of
-from kgen.engines.attention.loads import Load, copy_conditions, load
+from kgen.engines.attention.loads import copy_conditions, load
 from kgen.engines.attention.split import MOST_PARTS
-from kgen.engines.attention.staging import KNOBS, LATENCY_US, SIDES, UNIT, Multiplier, Places, Staged, tile_of
+from kgen.engines.attention.staging import (
+    KNOBS,
+    LATENCY_US,
+    SIDES,
+    UNIT,
+    Multiplier,
+    Places,
+    Staged,
+    StagedCode,
+    tile_of,
+)
 from kgen.engines.attention.weighted.lowering import Shared, WeightedCode, channels_of, fixed_terms, sides_of, splits_of
-from kgen.engines.draft import Draft, KernelCode
+from kgen.engines.draft import Draft
 from kgen.engines.schedule import Answers, Engine, Knobs, Rejection, Request
 from kgen.normal.attention import AXES
 from kgen.normal.loops import extent_of
@@ -56,19 +66,8 @@ class _Blocking(Staged):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Code(KernelCode, WeightedCode):
+class _Code(StagedCode, WeightedCode):
     template = "attention/weighted/portable.j2"
-    tile: tuple[int, int]
-    head: tuple[int, int]
-    warps: tuple[int, int]
-    stages: int
-    chunked: bool
-    places: Places
-    stage_bytes: int
-    tile_lines: list[str]
-    loads: list[Load]
-    score: Multiplier
-    mix: Multiplier
     rounded: str  # a weight `x`, as it is multiplied
 
 
