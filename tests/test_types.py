@@ -10,7 +10,7 @@ import pytest
 from support import choices, commit
 
 import kgen
-from kgen.model.graph import Apply, Cast, Const, Load
+from kgen.model.graph import Apply, Const, Load
 from kgen.sources import load_text
 
 NUMPY = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
@@ -70,12 +70,17 @@ def as_type(part, name, loose):
     return numpy(part.value(loose if name == "loose" else name))
 
 
+def cast(x, name):
+    """NumPy leaves a float that is outside an integer type undefined, so Python's integers do the saturating."""
+    if name[0] != "s":
+        return NUMPY[name](x)
+    limits = np.iinfo(NUMPY[name])
+    return NUMPY[name](0 if np.isnan(x) else round(min(max(x.item(), limits.min), limits.max)))
+
+
 def converted(part, name):
     def value(_):
-        x = part.value("f64" if name.endswith("64") or part.text[0].isdigit() else "f32")
-        if name[0] == "s" and part.dtype[0] != "s":
-            x = np.rint(x)
-        return NUMPY[name](np.clip(x, 0, np.iinfo(NUMPY[name]).max // 2 * 2 + 1) if name[0] == "s" else x)
+        return cast(part.value("f64" if name.endswith("64") or part.text[0].isdigit() else "f32"), name)
 
     return Drawn(f"{name}({part.text})", name, value)
 
@@ -114,12 +119,10 @@ def as_typed(node):
             return numpy(node.value)
         case Load():
             return numpy(INPUTS[node.tensor.removeprefix("x_")])
-        case Cast() if not node.dtype.is_float and node.args[0].dtype.is_float:
-            return numpy(np.clip(np.rint(args[0]), 0, node.dtype.largest))
         case Apply():
             assert {type(arg) for arg in args} == {numpy}
             return OPERATIONS[node.function.name](*args)
-    return numpy(args[0])
+    return cast(args[0], node.dtype.name)
 
 
 @np.errstate(all="ignore")
