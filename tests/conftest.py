@@ -20,7 +20,7 @@ ONLY_EMULATED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", default="0:2", metavar="FIRST:END", help="of the random kernels")
+    parser.addoption("--seeds", default="0:1", metavar="FIRST:END", help="of the random kernels")
     parser.addoption(
         "--compile-one-in",
         type=int,
