@@ -63,3 +63,10 @@ def test_a_convolutions_tiles_count_convolved_pixels():
 def test_strides_shrink_with_the_extents(size):
     _, edges, reduced = sizes_of(f"x: f16[b, i stride ld, j]; out y: f16[b, i, j] = -x; size {size}")
     assert all(sizes["j"] <= sizes["ld"] < sizes["j"] + 16 for sizes in (*edges, reduced))
+
+
+def test_dimensions_that_a_plan_ties_together_shrink_together():
+    _, edges, reduced = sizes_of("""a: f16[i, d]; b: f16[j, d]; let s = matmul(a, b over d)
+        out y: f32[] = sum(logsumexp(s over j) - s[j=index(i)] over i) + sum(max(s over i) - s[i=index(j)] over j)
+        size i=8192, j=8192, d=512""")
+    assert all(sizes["i"] == sizes["j"] <= 2048 for sizes in (*edges, reduced))
