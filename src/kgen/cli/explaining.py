@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kgen.check.advice import advice
 from kgen.check.floor import work_of
+from kgen.cli.display import counted
 from kgen.engines.pins import pinned
 from kgen.engines.schedule import Knobs, format_knobs
 from kgen.engines.select import Survey, signature
@@ -130,7 +131,7 @@ def _resources(part: Part) -> str:
 def _launches(part: Part, found: Survey) -> Iterator[str]:
     for launch in part.plan.launches:
         clusters = f" in clusters of {launch.cluster}" if launch.cluster > 1 else ""
-        blocks = f"{launch.blocks(found.request.values)} blocks{clusters} of {launch.threads} threads"
+        blocks = f"{counted(launch.blocks(found.request.values), 'block')}{clusters} of {launch.threads} threads"
         yield f"{launch.entry}: {blocks}, {spoken_bytes(launch.shared_bytes)} of shared memory"
 
 
