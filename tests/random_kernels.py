@@ -132,8 +132,11 @@ def quantised_matmul(random):
     spec.sizes |= {"g": min(spec.sizes["g"], 9), "i": random.choice([16, 32, 64, 128])}
     x = spec.input(half, ["m", "g", "i"], shuffled=False)
     dims = random.choice([["n", "g", "i"], ["g", "i", "n"]])
-    w = spec.input(random.choice(["u4", "s4", "u8", "s8", "f4e2m1", "f8e4m3"]), dims, shuffled=False)
-    if random.random() < 0.5:
+    w = spec.input(codes := random.choice(["u4", "s4", "u8", "s8", "f4e2m1", "f8e4m3"]), dims, shuffled=False)
+    if codes[0] != "f" and random.random() < 0.3:
+        spec.sizes["z"] = random.choice([5, 16, 256])
+        w = f"{spec.input(random.choice([half, 'f32', 's8']), ['z'])}[z={w}]"
+    elif random.random() < 0.5:
         w = f"({w} - {spec.input('u4', spec.some(['n', 'g'], 0.8))})"
     scale = spec.input(random.choice([half, "f32", "f8e8m0"]), spec.some(["n", "g"], 0.8))
     return _finish(spec, f"matmul({x}, {random.choice([half, ''])}({w} * {scale}) over g, i)", ["m", "n"], False)

@@ -38,6 +38,8 @@ def launches(choice):
         ("bf16", "w: f8e4m3[n, (kg, ki)]; scale: f32[n, kg]", "T(w * scale)", "64x16x64"),
         ("f16", "w: u4[n, (kg, ki)]; low: T[n, kg]; gain: f32", "T(gain / (w * w + 1) + low)", "64x16x256"),
         ("f16", "w: s4[n, (kg, ki)]; zero: s32[kg, n]", "T(w - zero)", "64x16x64"),
+        ("bf16", "w: u4[n, (kg, ki)]; book: f32[z=16]; scale: f32[n, kg]", "T(book[z=w] * scale)", "64x16x128"),
+        ("f16", "w: s8[(kg, ki), n]; book: T[z=5]; scale: T[n]", "T(book[z=w + 2] * w * scale)", "64x16x64"),
     ],
 )
 def test_weights_are_widened_in_the_loop(device, half, tensors, weights, tile):

@@ -4,6 +4,7 @@ The codes come in the low bits of the halves of a word, among other bits. As muc
 both at once, in 16-bit arithmetic; the rest is done on each, as the kernel has it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kgen.emit.expression import scalar_code
@@ -11,20 +12,22 @@ from kgen.emit.params import Params
 from kgen.engines.contraction.wgmma.factors import Fetch
 from kgen.model import build
 from kgen.model.graph import Apply, Cast, Node, uncast, walk
+from kgen.normal.loops import Access
 from kgen.normal.precision import holders
 from kgen.tables.dtypes import BF16, F4E2M1, F8E4M3, F8E5M2, F16, F32, S4, S8, U4, U8, DType
 
 _PAIRED = {"+": "add", "-": "subtract", "*": "multiply"}
 _PAIRED_CODES = (S4, U4, S8, U8, F4E2M1, F8E4M3, F8E5M2)  # `library/widening.cuh` has the floats
 _SCALAR_INSTRUCTIONS = 1.5  # for each step of an expression, with its conversions
+_BOOK_STEPS = 2  # an address and a load
 
 
 class Expression:
-    """An operand's `value` in the type `to`, as a function of its `raw` load."""
+    """An operand's `value` in the type `to`, as a function of its `raw` load and the `books` that it picks from."""
 
-    def __init__(self, value: Node, raw: Node, to: DType) -> None:
-        self.value, self.raw, self.to = build.cast(value, to), raw, to
-        self.varying = {raw}
+    def __init__(self, value: Node, raw: Node, to: DType, books: Mapping[Node, Access]) -> None:
+        self.value, self.raw, self.to, self.books = build.cast(value, to), raw, to, books
+        self.varying = {raw, *books}
         for node in walk([self.value]):
             if not self.varying.isdisjoint(node.args):
                 self.varying.add(node)
@@ -60,7 +63,7 @@ class Expression:
     def instructions(self) -> float:
         """About how many it takes for each element."""
         steps = [node for node in self.varying if isinstance(node, Apply)]
-        alone = sum(node not in self.paired for node in steps) * (not self.is_paired)
+        alone = sum(node not in self.paired for node in steps) * (not self.is_paired) + _BOOK_STEPS * len(self.books)
         return 1.5 + self.raw.dtype.is_float + len(steps) / 2 + (not self.is_paired) + _SCALAR_INSTRUCTIONS * alone
 
 
@@ -155,7 +158,8 @@ class _Writer:
         result = of.value.args[0] if rounded else build.cast(of.value, F32)
         leaves: dict[Node, str] = {}
         kept: dict[Node, str] = {}
-        varying = {*of.varying, result}
+        varying, lines = {*of.varying, result}, []
+        code = f"{f'low_nibble<{of.raw.dtype}>' if of.raw.dtype.is_packed else of.raw.dtype.name}(codes >> at & 0xFF)"
         for node in walk([result], stop=lambda x: x not in varying or (x in of.paired and x.dtype == F32)):
             if node not in varying:
                 kept[node] = f"x{len(kept)}"
@@ -163,12 +167,24 @@ class _Writer:
             elif node in of.paired and node.dtype == F32:
                 leaves[node] = f"from_{of.half}({of.half}({self.pair(node)} >> at & 0xFFFF))"
             elif node is of.raw:
-                code = f"low_nibble<{node.dtype}>" if node.dtype.is_packed else node.dtype.name
-                leaves[node] = f"{code}(codes >> at & 0xFF)"
+                leaves[node] = code
+            elif node in of.books:
+                leaves[node] = f"entry{len(leaves)}"
+                lines += _entry(leaves[node], of.books[node], {of.raw: code}, params)
         steps, (value,) = scalar_code([result], leaves, params)
-        body = [f"  {line}" for line in (*steps, f"return {value};")]
+        body = [f"  {line}" for line in (*lines, *steps, f"return {value};")]
         ending = f"return op_select(run.exists, pack_{of.to}(one(0), one(16)), 0u);"
         return ["const auto one = [&](int at) {", *body, "};", ending], kept
+
+
+def _entry(name: str, book: Access, code: Mapping[Node, str], params: Params) -> list[str]:
+    """The statements that read a codebook. It is so small that it stays in L1."""
+    (lookup,) = book.lookups
+    steps, (at,) = scalar_code([lookup.position], code, params, prefix=f"{name}_part")
+    limit, pitch = params.offset("book_limit", lookup.limit), params.offset("book_pitch", lookup.stride)
+    address = f"{params.pointer('book', book)} + u32({name}_at){'' if pitch == '1' else f' * {pitch}'}"
+    found = f"load_if(is_inside({name}_at, {limit}), {address}, Vec<{book.dtype}, 1>{{}})"
+    return [*steps, f"const {lookup.position.dtype} {name}_at = {at};", f"const {book.dtype} {name} = {found}[0];"]
 
 
 def _offset_codes(dtype: DType, half: DType, odd_at: int) -> tuple[str, tuple[int, int]]:

@@ -129,7 +129,3 @@ def _vector(draft: Draft, accesses: Iterable[Access], k: Group, run: int, runs: 
             if draft.assume([*whole, *(condition for x in moving for condition in x.aligned(loop, width))]):
                 return loop, width
     return None, 1
-
-
-def without(operand: Operand, load: Node) -> Operand:
-    return replace(operand, loads={node: access for node, access in operand.loads.items() if node is not load})

@@ -1,15 +1,16 @@
 """The transform that works an operand out in registers, from elements of 4 or 8 bits and factors of their runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.emit.params import Params
 from kgen.engines.contraction.wgmma.decoding import Decoder, Expression, decoder
-from kgen.engines.contraction.wgmma.factors import INSTRUCTION_K, constancy, fetch_of, longest_run, without
+from kgen.engines.contraction.wgmma.factors import INSTRUCTION_K, constancy, fetch_of, longest_run
 from kgen.engines.contraction.wgmma.raw import RawFeed, raw_feed
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Request
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import extent_of
+from kgen.normal.loops import Access, extent_of
+from kgen.symbolic import ZERO
 from kgen.tables.dtypes import BOOL, DType
 
 _FRAGMENT_REGISTERS = 4
@@ -75,17 +76,29 @@ class Widening:
         return WideningCode(feed, decoders, odd_at, run, self._batch(blocks, block_k), end)
 
 
+def _is_book(access: Access) -> bool:
+    """Whether it picks from one list for the whole product, as NF4's codes do."""
+    is_list = access.base is not None and not access.base.coefficients and access.base.constant == ZERO
+    return is_list and len(access.lookups) == 1 and not access.dtype.is_packed
+
+
 def widening_of(form: Contraction, to: DType, request: Request) -> Widening | None:
     """Of a, if all that changes within a run of 16 along k is one narrow tensor that TMA can walk."""
     halves = []
     for operand in form.a.halves:
-        moving = [node for node, x in operand.loads.items() if not request.holds(constancy([x], form.k, INSTRUCTION_K))]
-        access = operand.loads[moving[0]] if len(moving) == 1 else None
-        if not access or not access.is_affine or access.dtype.bits > 8 or access.dtype == BOOL:
+        still = {node: x for node, x in operand.loads.items() if request.holds(constancy([x], form.k, INSTRUCTION_K))}
+        moving = {node: x for node, x in operand.loads.items() if node not in still}
+        books = {node: x for node, x in moving.items() if _is_book(x)}
+        codes = {node: x for node, x in moving.items() if node not in books}
+        codes |= {node: x for book in books.values() for node, x in book.lookups[0].leaves.items()}
+        if len(codes) != 1:
+            return None
+        ((raw, access),) = codes.items()
+        if not access.is_affine or access.dtype.bits > 8 or access.dtype == BOOL:
             return None
         if not (feed := raw_feed(access, (form.batch, form.m, form.k), request.holds, request.values)):
             return None
-        halves.append(_Half(feed, Expression(operand.value, moving[0], to), without(operand, moving[0])))
+        halves.append(_Half(feed, Expression(operand.value, raw, to, books), replace(operand, loads=still)))
     are_alike = len({(half.feed.along, half.feed.bits, half.feed.shuffle) for half in halves}) == 1
     if form.b.twin or not are_alike or not request.holds([extent_of(form.k).multiple_of(INSTRUCTION_K)]):
         return None
