@@ -62,6 +62,13 @@ def variant(name, sizes="b=1, i=70, j=75, g=1, u=2, d=16, e=16"):
     return attention(f"{sizes}{more and ','}{more}", **parts)
 
 
+def shared_by_a_batch(shared):
+    q, k, v = ("" if name == shared else "b, " for name in "qkv")
+    return f"""kernel attention {{ q: bf16[{q}i, d]; k: bf16[{k}j, d]; v: bf16[{v}j, e]
+      out o: bf16[b, i, e] = matmul(bf16(softmax(matmul(q, k over d) over j)), v over j)
+      size b=2, i=16384, j=16384, d=64, e=64 }}"""
+
+
 def test_hopper_at_its_edges(device):
     text = attention("b=1, i=70, j=70, g=1, u=2, d=16, e=24", keep=CAUSAL)
     assert (
@@ -110,8 +117,9 @@ def test_the_schedules_that_long_sequences_get(head, keep):
     [
         (variant("sink", "b=1, i=16384, j=16384, g=1, u=2, d=64, e=64"), "sm_90a"),
         (attention("b=1, i=16384, j=16384, g=2, u=1, d=256, e=256", dtype="f64"), "gfx942"),
+        *((shared_by_a_batch(name), "sm_90a") for name in "qkv"),
     ],
-    ids=["sink", "f64"],
+    ids=["sink", "f64", "one q", "one k", "one v"],
 )
 def test_long_sequences_never_store_their_scores(text, target):
     problem, _, choice = chosen(text, {}, target)

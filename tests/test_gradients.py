@@ -395,3 +395,11 @@ def test_saving_changes_no_gradient_of_a_random_graph(seed):
 
 def test_a_gradient_is_validated_like_any_kernel(device):
     check(device, print_kernels([gradient(linear(sizes="m=24, n=16, k=32").program).kernel]), edges=False)
+
+
+@pytest.mark.parametrize("shared", ["q", "k", "v", "qk", "kv"])
+def test_attention_whose_operands_are_shared_by_a_batch(shared):
+    q, k, v = ("" if name in shared else "b, " for name in "qkv")
+    body = f"""q: f64[{q}i, d]; k: f64[{k}j, d]; v: f64[{v}j, e]
+        out o: f64[b, i, e] = matmul(softmax(matmul(q, k over d) over j), v over j); size b=2, i=3, j=4, d=5, e=6"""
+    agree(body, lambda q, k, v: (q @ k.mT).softmax(-1) @ v)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.gradient.broadcasts import masked, total
-from kgen.gradient.rules import RULES, Step, rounded_type
+from kgen.gradient.rules import Step, product, rounded_type
 from kgen.model.build import apply, cast
 from kgen.model.graph import Cast, Node, Product, uncast, walk
 from kgen.model.program import Program
@@ -27,8 +27,11 @@ def chains(program: Program) -> list[Chain]:
 
 def rules_of(program: Program) -> dict[Node, Callable[[Any, Step], Node]]:
     """For the nodes that do not follow the rule of their kind."""
-    pairs = ((chain, pair) for chain in chains(program) for pair in ((chain.mixed, _mixed), (chain.softmax, _softmax)))
-    return {node: functools.partial(rule, chain) for chain, (node, rule) in pairs}
+    return {
+        node: functools.partial(rule, chain)
+        for chain in chains(program)
+        for node, rule in ((chain.scores, _scores), (chain.softmax, _softmax), (chain.mixed, _mixed))
+    }
 
 
 def _weights(chain: Chain) -> Node:
@@ -46,10 +49,19 @@ def _times_weights(chain: Chain, factor: Node | None = None) -> Node:
     return functools.reduce(masked, tests, apply("*", weights, factor) if factor else weights)
 
 
+def _batch(chain: Chain) -> set[str]:
+    """An operand that is the same along one of these gets a gradient for each, since no tile could hold the rest."""
+    return {*chain.k.dims, *chain.v.dims} & {*chain.softmax.dims} - {*chain.softmax.over}
+
+
+def _scores(chain: Chain, node: Product, step: Step) -> Node:
+    return product(node, step, _batch(chain))
+
+
 def _mixed(chain: Chain, node: Product, step: Step) -> Node:
     weights = functools.reduce(cast, (x.dtype for x in _casts(_weights(chain))), _times_weights(chain))
     again = replace(node, args=tuple(arg if arg is chain.v else weights for arg in node.args))
-    return RULES[Product](again if node.args[step.place] is chain.v else node, step)
+    return product(again, step, _batch(chain)) if node.args[step.place] is chain.v else product(node, step)
 
 
 def _softmax(chain: Chain, node: Node, step: Step) -> Node:

@@ -4,7 +4,7 @@ Gradients are in the type that arithmetic is done in. They are rounded only wher
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,9 +71,11 @@ def rounded_type(node: graph.Product) -> DType:
     return node.dtype if not dtype.is_float else BF16 if dtype.bits == 8 else dtype
 
 
-def _product(node: graph.Product, step: Step) -> Node:
+def product(node: graph.Product, step: Step, last: Collection[str] = ()) -> Node:
+    """Any of the dimensions in `last` that it sums are summed after the product."""
     own, other = node.args[step.place], node.args[1 - step.place]
-    over = tuple(dim for dim in other.dims if dim in node.dims and dim not in own.dims)
+    summed = [dim for dim in other.dims if dim in node.dims and dim not in own.dims]
+    over = tuple(dim for dim in summed if dim not in last)
     g = cast(uncast(step.g), rounded_type(node))
     if not over and not node.windows:
         return fitted(apply("*", g, other), node.space, own)
@@ -82,7 +84,8 @@ def _product(node: graph.Product, step: Step) -> Node:
         kind, g_first = _CONVOLUTIONS[node.kind][step.place]
         return _convolution(kind, *((g, other) if g_first else (other, g)), own.dims, node.windows)
     # The operand that has the result's last dimension comes second, where a product stores best.
-    return build.matmul(*((g, other) if own.dims[-1] in node.over else (other, g)), over)
+    parts = build.matmul(*((g, other) if own.dims[-1] in node.over else (other, g)), over)
+    return total(parts, (dim for dim in summed if dim in last))
 
 
 def _convolution(kind: str, a: Node, b: Node, dims: graph.Dims, windows: tuple[Window, ...]) -> Node:
@@ -145,7 +148,7 @@ RULES: Mapping[type, Callable[[Any, Step], Node]] = {
     graph.Apply: _apply,
     graph.Cast: _cast,
     graph.Reduce: _reduce,
-    graph.Product: _product,
+    graph.Product: product,
     graph.Pick: _pick,
     graph.Concat: _concat,
     graph.Unfold: _unfold,
