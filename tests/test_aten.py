@@ -239,3 +239,38 @@ def test_any_chain_of_views_keeps_its_elements(seed):
     x = torch.arange(72).view(6, 12)
     (found,), is_whole = run(function, [x])
     assert is_whole and torch.equal(found, function(x)[0])
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("places", [(0, 1), (0, 2), (1, 2, 3), (2,)])
+def test_a_write_by_several_indices(places, adds):
+    def function(x, values, *given):
+        indices = list(map(dict(zip(places, given, strict=True)).get, range(4)))
+        return [torch.ops.aten.index_put(x + 1, indices, values, adds)]
+
+    x, given = torch.randn(3, 4, 5, 3), [torch.tensor(at) for at in ([0, -1, 1], [2, 2, -3], [1, 0, 0])[: len(places)]]
+    values = torch.randn_like(torch.ops.aten.index(x, [given[0] if at in places else None for at in range(4)]))
+    (found,), is_whole = run(function, tensors := [x, values, *given])
+    assert is_whole
+    torch.testing.assert_close(found, function(*tensors)[0])
+
+
+def test_a_write_outside_an_inner_axis_is_skipped():
+    tensors = [torch.zeros(3, 4), torch.tensor([0, 1, 2]), torch.tensor([4, -5, 3]), torch.ones(3)]
+    (found,), _ = run(lambda x, row, column, values: [x.index_put((row, column), values)], tensors)
+    assert found.nonzero().tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("batch", "groups"), [(1, 1), (3, 2)])
+def test_the_gradients_of_a_convolution(transposed, batch, groups):
+    settings = ([2, 1], [1, 0], [1, 2], transposed, [int(transposed), 0], groups)
+
+    def function(dy, x, weight):
+        return torch.ops.aten.convolution_backward(dy * 2, x, weight, [4], *settings, [True] * 3)
+
+    x, weight = torch.randn(batch, 4, 5, 6), torch.randn(4, 4 // groups, 3, 2)
+    dy = torch.randn_like(torch.convolution(x, weight, None, *settings))
+    found, is_whole = run(function, [dy, x, weight])
+    assert is_whole
+    torch.testing.assert_close(tuple(found), function(dy, x, weight), rtol=1e-4, atol=1e-4)

@@ -1,5 +1,6 @@
 """Operators that only move elements: views, slices, gathers and scatters."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -174,14 +175,32 @@ def _scattered(names: Names, x: Value, place: int, values: Node, position: Node,
     return Value(build.scatter(values, position, over, to, base), axes)
 
 
+def _flattened(positions: Sequence[Node], sizes: Sequence[int]) -> Node:
+    """The position in several axes that are taken as one. Where any is outside its own axis, so is this."""
+    if len(positions) == 1:
+        return positions[0]
+    flat, tests = build.cast(positions[0], S64), []
+    for at, size in zip(positions[1:], sizes[1:], strict=True):
+        flat = apply("+", whole("*", flat, size), at)
+    for at, size in zip(positions, sizes, strict=True):
+        tests += [whole(">=", at, 0), whole("<", at, size)]
+    return apply("where", functools.reduce(functools.partial(apply, "and"), tests), flat, build.literal(-1))
+
+
 @ROWS.of("index_put _unsafe_index_put")
 def _index_put(
     names: Names, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
     positions, new, axes = _indices(names, x, indices, wrap=True)
-    require(len(positions) == 1 and len(values.axes) <= len(axes), "several indices")
-    ((place, position),) = positions.items()
-    return _scattered(names, x, place, names.under(values, axes), position, joined(new), accumulate)
+    require(len(values.axes) <= len(axes), "more axes than places")
+    sizes = {place: names.size(x.axes[place]) for place in positions}
+    flat = _flattened(list(positions.values()), list(sizes.values()))
+    others = {place: axis for place, axis in enumerate(x.axes) if place not in positions}
+    merged = Value(x.node, (joined(x.axes[place] for place in positions), *others.values()))
+    y = _scattered(names, merged, 0, names.under(values, axes), flat, joined(new), accumulate)
+    parted = names.reshaped(Value(y.node, y.axes[:1]), list(sizes.values()))
+    found = others | dict(zip(positions, parted.axes, strict=True))
+    return Value(parted.node, tuple(found[place] for place in range(len(x.axes))))
 
 
 def _scatter(names: Names, x: Value, dim: int, index: Value, src: Any, adds: bool) -> Value:

@@ -112,8 +112,10 @@ def _convolution_gradients(
     names: Names, dy: Value, x: Value, weight: Value, bias_sizes: Any, stride: Ints, padding: Ints, dilation: Ints,
     transposed: bool, output_padding: Ints, groups: int, output_mask: Sequence[bool],
 ) -> list[Value]:  # fmt: skip
-    require(not transposed, "a transposed convolution")
-    of_image = _convolve(names, dy, weight, names.shape(x), groups, True, stride, padding, dilation)
+    of_image = _convolve(names, dy, weight, names.shape(x), groups, not transposed, stride, padding, dilation)
+    others = dy.axes[0] + joined(dy.axes[2:])
+    of_bias = Value(build.reduce("sum", spread(dy.node, others), others) if others else dy.node, dy.axes[1:2])
+    x, dy = (dy, x) if transposed else (x, dy)
     node, batch, group, kept, convolved = _grouped(names, dy, groups)
     _, channels, *extents = names.shape(weight)
     channel, taps = names.axis(channels), tuple(map(names.dim, extents))
@@ -122,7 +124,6 @@ def _convolution_gradients(
     windows = _windows(names, (image, taps, convolved), stride, padding, dilation)
     pixels = spread(names.under(x, axes), joined(axes))
     product = build.product("conv_bwd_weight", pixels, node, group + kept + channel + taps, batch, windows)
-    of_bias = Value(build.reduce("sum", node, batch + convolved), (group + kept,))
     return [of_image, names.without_units(product, (group + kept, channel, *_singles(taps))), of_bias]
 
 
