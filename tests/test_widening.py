@@ -144,6 +144,22 @@ def test_no_plan_of_the_checkpoints_copies_an_operand():
         assert not any(name.startswith("pack") for name in launches(choice)), choice.schedule
 
 
+@pytest.mark.parametrize(
+    ("tensors", "weights"),
+    [
+        ("w: u4[n, (kg, ki)]; book: f32[z=16]", "book[z=w]"),
+        ("w: u8[n, kg, j=32]; book: f32[z=16]", "book[z=shift_right(w[j=index(ki) // 2], 4 - index(ki) % 2 * 4) % 16]"),
+        ("w: s32[n, kg, j=4]", "bit_and(shift_right(w[j=index(ki) // 16], 2 * index(ki) % 32), 3) - 1"),
+    ],
+    ids=["a codebook", "high nibbles first", "two bits"],
+)
+def test_no_expression_is_copied_for_a_few_rows(tensors, weights):
+    value, size = f"matmul(x, T(({weights}) * scale) over kg, ki)", "m=16, n=4096, kg=64, ki=64"
+    text = linear("bf16", f"{tensors}; scale: f32[n, kg]", value, "", size).replace("schedule engine=wgmma, ", "")
+    ((_, choice),) = choices(text)
+    assert not any(name.startswith("pack") for name in launches(choice)), choice.schedule
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "text",

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from kgen.engines.contraction.wgmma.sinks import sinks_refusal, store_of
 from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
+from kgen.normal.loops import Access
 from kgen.symbolic import ceil_div, round_up
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
@@ -139,8 +141,16 @@ def _copies_weights(form: Contraction, request: Request) -> bool:
     """Whether it would write a large operand to memory in more bits than it has, for few rows of the other."""
     _, m, n, _ = extents_of(form, request.values)
     (few, _), (many, weights) = sorted(((m, form.a), (n, form.b)), key=lambda x: x[0])
-    is_widened = weights.main is not None and weights.main.dtype.bits < weights.dtype.bits <= 16
-    return is_widened and not isinstance(form, Convolution) and few <= _MOST_ROWS_WITH_NO_COPY < many
+    if isinstance(form, Convolution) or weights.dtype.bits > 16 or not few <= _MOST_ROWS_WITH_NO_COPY < many:
+        return False
+
+    def elements(*accesses: Access) -> int:
+        loops = {loop for x in accesses for loop in x.offset.coefficients}
+        return math.prod(loop.extent(request.values) for loop in loops)
+
+    read = [x for load in weights.loads.values() for x in load.nested if not x.counts]
+    bits = [min(elements(x), x.span(request.values)) * x.dtype.bits for x in read]
+    return bool(bits) and max(bits) < elements(*weights.loads.values()) * weights.dtype.bits
 
 
 def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Rejection]:
