@@ -163,7 +163,13 @@ def grouped_matmul(random):
     if random.random() < 0.25:
         masked = (f"where(g == index(e), {value}, 0)" for value in (spec.input(types[1], [*rows, *columns]), x))
         return _finish(spec, f"matmul({', '.join(masked)} over {', '.join(rows)})", ["e", *columns, "k"], False)
-    value = f"matmul({x}, {spec.input(types[1], ['e', *columns, 'k'], not is_plain)}[e=g] over k)"
+    if is_plain and random.random() < 0.25:
+        spec.sizes["z"] = 16
+        w = f"{spec.input(types[1], ['z'])}[z={spec.input('u4', ['e', *columns, 'k'], shuffled=False)}]"
+        w = f"{types[1]}({w} * {spec.input('f32', ['e', *columns])})" if random.random() < 0.5 else w
+    else:
+        w = spec.input(types[1], ["e", *columns, "k"], not is_plain)
+    value = f"matmul({x}, {w}[e=g] over k)"
     if random.random() < 0.4:
         value = f"({value} + {spec.input('f32', ['e', *columns])}[e=g])"
     return _finish(spec, value, [*rows, *columns], not is_plain)

@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, check, choices, compute
 
 import kgen
+from kgen.check.advice import advice
 from kgen.check.data import decode, encode
 from kgen.check.floor import work_of
 from kgen.check.inputs import make_inputs
@@ -176,3 +177,19 @@ def test_weights_may_pass_32_bits(most_of_the_gpu, engine):
     ends = torch.arange(1, 67, dtype=torch.int32, device="cuda")
     w[:, -1, -1] = ends
     assert torch.equal(grouped(x, w, ends, torch.zeros(66, 8192, device="cuda"))[:, -1].int(), ends)
+
+
+@pytest.mark.parametrize(
+    ("weights", "is_grouped"),
+    [
+        ("book[z=w][e=c]", True),
+        ("bf16(book[z=w[e=c]] * book[z=w][e=c])", True),
+        ("book[z=w[e=c]]", False),
+        ("bf16(book[z=w][e=c] - 8)", False),
+    ],
+)
+def test_weights_that_vanish_outside_are_grouped_and_others_get_advice(weights, is_grouped):
+    ((problem, choice),) = choices(f"""kernel k {{ x: bf16[t, k]; c: s32[t]; w: u4[e, n, k]; book: bf16[z=16]
+        out y: bf16[t, n] = matmul(x, {weights} over k); size t=4096, e=32, n=2048, k=2048 }}""")
+    assert any(instance.label.startswith("grouped") for instance in choice.instances) == is_grouped
+    assert any("whole expression" in text for text in advice(problem.program, problem.sizes, choice)) != is_grouped

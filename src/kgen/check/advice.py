@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kgen.check.floor import work_of
 from kgen.model.graph import Apply, Load, Node, Product, uncast, walk
 from kgen.model.program import Program
+from kgen.normal.grouping import missed_grouping
 from kgen.normal.precision import holders, operand_types
 from kgen.plan import Choice
 from kgen.symbolic import Values
@@ -22,7 +23,8 @@ def advice(program: Program, sizes: Values, choice: Choice) -> list[str]:
     casts = {node: list(_casts(program, node)) for node in program.products}
     floor_us = work_of(program, sizes, target, in_halves=[node for node in casts if casts[node]]).floor_us
     if (ratio := choice.estimate_us / floor_us) >= _SEVERAL:
-        found = [text for texts in casts.values() for text in texts] or list(_pitches(program, sizes))
+        found = [*(text for texts in casts.values() for text in texts), *_picks(program, sizes)]
+        found = found or list(_pitches(program, sizes))
     return [f"it should take about {ratio:.0f} times as long as it could: {text}" for text in dict.fromkeys(found)]
 
 
@@ -48,6 +50,14 @@ def _has_narrow_data(operand: Node) -> bool:
     loads = [node for node in walk([operand]) if isinstance(node, Load)]
     largest = max(loads, key=lambda load: len(load.dims), default=None)
     return not isinstance(operand, Load) and largest is not None and largest.dtype.bits <= 16
+
+
+def _picks(program: Program, sizes: Values) -> Iterator[str]:
+    for grouping in filter(None, (missed_grouping(product, sizes) for product in program.products)):
+        yield (
+            f"weights that are picked along {grouping.dim} are not 0 for a position outside it, so each row works out "
+            f"its own. Pick from the whole expression, as in (w - 8)[{grouping.dim}=...]"
+        )
 
 
 def _pitches(program: Program, sizes: Values) -> Iterator[str]:

@@ -31,8 +31,16 @@ def grouping_of(product: Node, sizes: Values) -> Grouping | None:
     """Rows that are sorted already come first."""
     if not isinstance(product, Product) or product.windows:
         return None
-    found = (x for x in (*_of_rows(product), *_of_sums(product)) if _is_usable(x, product, sizes))
+    of_rows = (x for x in _of_rows(product) if x.weights is not None and _vanishes(product.args[x.weights], x))
+    found = (x for x in (*of_rows, *_of_sums(product)) if _is_usable(x, product, sizes))
     return max(found, key=lambda grouping: grouping.is_sorted, default=None)
+
+
+def missed_grouping(product: Product, sizes: Values) -> Grouping | None:
+    """One that it would have, if its weights were 0 for a row with no group."""
+    if product.windows or grouping_of(product, sizes):
+        return None
+    return next((x for x in _of_rows(product) if _is_usable(x, product, sizes)), None)
 
 
 def _is_usable(grouping: Grouping, product: Product, sizes: Values) -> bool:
@@ -53,13 +61,13 @@ def _elementwise(root: Node) -> list[Node]:
 def _of_rows(product: Product) -> Iterator[Grouping]:
     for place in (1, 0):
         weights, other = product.args[place], product.args[1 - place]
-        picks = (node for node in _elementwise(weights) if isinstance(node, Pick))
+        picks = (x for x in walk([weights], stop=lambda node: isinstance(node, Collective)) if isinstance(x, Pick))
         for dim, position in dict.fromkeys(pair for pick in picks for pair in pick.positions.items()):
             rows, grouping = set(position.dims), Grouping(position, dim, place)
             has_columns = bool(set(weights.dims) - rows - set(other.dims)) and bool(set(product.over) - rows)
             is_named_once = dim not in product.space
             if has_columns and is_named_once and rows & set(other.dims) and _is_alike_in_a_group(weights, grouping):
-                yield from [grouping] * _vanishes(weights, grouping)
+                yield grouping
 
 
 def _of_sums(product: Product) -> Iterator[Grouping]:
@@ -104,7 +112,8 @@ def _is_alike_in_a_group(weights: Node, grouping: Grouping) -> bool:
         parts = [node]
         if isinstance(node, Pick):
             others = (at for dim, at in node.positions.items() if (dim, at) != (grouping.dim, grouping.position))
-            parts = [node.args[0], *others]
+            # A position may itself be picked by the group, as an expert's codes are before their codebook.
+            parts = [node.args[0], *(at for at in others if not _is_alike_in_a_group(at, grouping))]
         elif isinstance(node, Collective):
             return False
         if not isinstance(node, Apply | Cast) and any(rows & set(part.dims) for part in parts):
