@@ -273,10 +273,12 @@ def attention(random):
     spec.sizes |= {dim: random.choice([1, 5, 33, 64, 100, 150]) for dim in "ij"}
     spec.sizes |= {dim: random.choice([3, 8, 16, 16, 24, 40]) for dim in "de"}
     dtype, shuffled = random.choice(["f16", "bf16"] * 3 + ["f32"]), random.random() < 0.2
-    q, k, v = (spec.input(dtype, list(dims), shuffled) for dims in ("buid", "bjd", "bje"))
-    logit = spec.post_ops(f"matmul({q}, {k} over d) * 0.25", list("bij"), 1)
+    d, e = random.choice([("d", "e")] * 3 + [("d", "d"), ("cd", "e"), ("cd", "cd"), ("cd", "d"), ("d", "ce")])
+    spec.sizes = {dim: extent for dim, extent in (spec.sizes | {"c": 2}).items() if dim in f"buij{d}{e}"}
+    q, k, v = (spec.input(dtype, list(dims), shuffled) for dims in (f"bui{d}", f"bj{d}", f"bj{e}"))
+    logit = spec.post_ops(f"matmul({q}, {k} over {', '.join(d)}) * 0.25", list("bij"), 1)
     keep = f" where {_mask(spec)}" if random.random() < 0.8 else ""
-    return _finish(spec, f"matmul({dtype}(softmax({logit} over j{keep})), {v} over j)", list("buie"), shuffled)
+    return _finish(spec, f"matmul({dtype}(softmax({logit} over j{keep})), {v} over j)", list(f"bui{e}"), shuffled)
 
 
 def weighted_sums(random):

@@ -241,3 +241,12 @@ def test_unfused_attention_is_explained(tmp_path):
 def test_a_refusal_names_its_cause():
     with pytest.raises(Unsupported, match="do not fit the registers"):
         choices(attention("b=1, i=512, j=512, g=4, u=1, d=256, e=256", f"{HOPPER}, tile=192x128"))
+
+
+@pytest.mark.parametrize("channels", ["(z, e)", "(two, r)"])
+def test_channels_of_two_dimensions_are_one_run_for_tma(device, channels):
+    """As RoPE leaves them. Those of v may have the same names."""
+    text = f"""kernel attention {{ q: bf16[i, (two=2, r)]; k: bf16[j, (two, r)]; v: bf16[j, {channels}]
+      out o: bf16[i, {channels}] = matmul(bf16(softmax(matmul(q, k over two, r) * 0.25 over j)), v over j)
+      size i=70, j=50, r=8{", z=3, e=8" * ("z" in channels)}; schedule engine=flash, tile=64x32, split=1 }}"""
+    check(device, text, edges=False)

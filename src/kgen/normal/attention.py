@@ -155,6 +155,13 @@ def varies(node: Node, group: Group) -> bool:
     return bool(set(node.dims) & set(dims_of(group)))
 
 
+def merged_channels(merger: Merger, d: Group, e: Group) -> tuple[Group, Group]:
+    """The two may go by the same names, and a loop can be merged only once."""
+    if d == e:
+        return (both := merger.group(d)), both
+    return (d, e) if set(d) & set(e) else (merger.group(d), merger.group(e))
+
+
 def attention_form(program: Program, sizes: Values) -> Attention:
     dimensions = Dimensions.of(program, sizes)
     found = addressed(program, program.results, dimensions, sizes)
@@ -167,6 +174,8 @@ def attention_form(program: Program, sizes: Values) -> Attention:
     batch = merger.group(dimensions.group(dim for dim in kept if dim in softmax.dims and dim in shared))
     m = merger.group(dimensions.group(dim for dim in kept if dim in softmax.dims and dim not in shared))
     n = merger.group(dimensions.group(dim for dim in chain.k.dims if dim in softmax.over))
+    d = dimensions.group(dim for dim in chain.k.dims if dim in scores.over)
+    d, e = merged_channels(merger, d, dimensions.group(dim for dim in kept if dim not in softmax.dims))
     leaves = {node: merger.access(access) for node, access in found.leaves.items()}
 
     def operand(node: Node, product: Product) -> Operand:
@@ -178,9 +187,7 @@ def attention_form(program: Program, sizes: Values) -> Attention:
     logit, scale = _unscaled(rewrite([logit], without_division, {scores: scores})[0], scores, n)
     outputs = list(zip(found.results, map(merger.access, stores), strict=True))
     return Attention(
-        *(batch, m, n),
-        d=dimensions.group(dim for dim in chain.k.dims if dim in scores.over),
-        e=dimensions.group(dim for dim in kept if dim not in softmax.dims),
+        *(batch, m, n, d, e),
         q=operand(chain.q, scores),
         k=operand(chain.k, scores),
         v=operand(chain.v, mixed),

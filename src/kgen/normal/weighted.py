@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from kgen.model import build
 from kgen.model.graph import Cast, Const, Dims, Node, Product, rewrite, uncast, walk
 from kgen.model.program import Program
-from kgen.normal.attention import Scored, applies, without_division
+from kgen.normal.attention import Scored, applies, merged_channels, without_division
 from kgen.normal.contraction import Operand
 from kgen.normal.folds import FAST_EXP
 from kgen.normal.leaves import addressed
@@ -97,6 +97,10 @@ def weighted_form(program: Program, sizes: Values) -> Weighted:
         longest = tuple(sorted(loops, key=lambda loop: loop.extent(sizes))[-1:])
         return longest, tuple(loop for loop in loops if loop not in longest)
 
+    def channels(nodes: Sequence[Node]) -> Group:
+        return dimensions.group(dim for node in nodes[:1] for dim in node.dims if dim not in space)
+
+    d, e = merged_channels(merger, channels(roles.passing), channels(roles.passing[1:]))
     batch = merger.group(dimensions.group(dim for dim in kept if dim in shared))
     m, more_rows = parted(tuple(dim for dim in kept if dim not in shared))
     n, rounds = parted(tuple(dim for dim in dict.fromkeys((*roles.passing[0].dims, *over)) if dim in over))
@@ -107,9 +111,6 @@ def weighted_form(program: Program, sizes: Values) -> Weighted:
 
     def operand(nodes: Sequence[Node]) -> Operand | None:
         return Operand(nodes[0], dtype, {x: leaves[x] for x in walk(nodes[:1]) if x in leaves}) if nodes else None
-
-    def channels(nodes: Sequence[Node]) -> Group:
-        return dimensions.group(dim for node in nodes[:1] for dim in node.dims if dim not in space)
 
     tests = [
         x for x in _tests(sums[0].weights, roles.scores) if all(x in _tests(y.weights, roles.scores) for y in sums)
@@ -127,7 +128,7 @@ def weighted_form(program: Program, sizes: Values) -> Weighted:
     q, k = operand(roles.held), operand(roles.passing)
     assert q and k
     return Weighted(
-        *((*batch, *more_rows, *rounds), m, n, channels(roles.passing), channels(roles.passing[1:]), q, k),
+        *((*batch, *more_rows, *rounds), m, n, d, e, q, k),
         keep=functools.reduce(functools.partial(build.apply, "and"), tests) if tests else None,
         leaves=leaves,
         conditions=found.conditions,
