@@ -120,3 +120,12 @@ def test_scalar_arithmetic_is_done_before_the_stores(device, engine):
     }}"""
     body = check(device, spec, edges=False)[0].instance.body
     assert "p.scalar" not in body[body.index("INLINE void finish(") :]
+
+
+def test_subnormal_terms_are_each_rounded(device):
+    check(
+        device,
+        """kernel tiny { a: f32[m, k]; b: f32[n, k]; out y: f32[m, n] = matmul(a * 1e-22, b * 1e-21)
+          size m=9, n=9, k=40; schedule engine=direct, split=1 }""",
+        edges=False,
+    )

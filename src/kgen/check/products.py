@@ -142,9 +142,9 @@ def _rounding_slack(
     coarse = _FP8_ROUNDOFF if "fp8" in arithmetic.math and max(bits) == 8 else TF32.roundoff if as_tf32 else 0
     if coarse:
         slack += Slack(magnitudes * 2.01, typical_size(xp, exact, magnitudes, terms) * 2.01) * coarse
-    if arithmetic.flushed_below:
-        slack += uniform(xp.minimum(magnitudes, terms * 2.0 ** (1 - F32.exponent_bias)))
-    return slack
+    # A term below the least normal number is rounded to a fixed step, or else flushed.
+    step = 2.0 ** (1 - F32.exponent_bias) if arithmetic.flushed_below else node.dtype.smallest
+    return slack + uniform(xp.minimum(magnitudes, terms * step))
 
 
 def _contract(xp: Any, a: Array, a_dims: Dims, b: Array, b_dims: Dims, dims: Dims) -> Array:
