@@ -216,6 +216,9 @@ def convolution(random, is_mixed=False):
         )
     )
     f = groups + f
+    if random.random() < 0.15:  # channels of two dimensions, as a group norm leaves them
+        x, f = ([part for dim in dims for part in (("a", "c") if dim == "c" else (dim,))] for dims in (x, f))
+        spec.sizes |= {"a": random.choice([2, 4]), "c": min(spec.sizes["c"], 40)}
     name, *operands, result, names = random.choice(
         [("conv", x, f, y, convolved), ("conv_bwd_data", y, f, x, image), ("conv_bwd_weight", x, y, f, taps)]
     )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import ROOT, check, choices, compute
 
+from kgen.check.edges import reduced_sizes
 from kgen.check.validate import validate
 from kgen.errors import Unsupported
 from kgen.plan import plan_values
@@ -255,3 +256,21 @@ def test_the_benchmark_has_each_layer_in_each_direction():
     problems = load_paths([ROOT / "benchmarks" / "conv-dense.kgen"]).problems
     layers = [problem.name.partition("[")[2] for problem in problems]
     assert (len(set(layers)), {layers.count(layer) for layer in layers}) == (28, {4})
+
+
+@pytest.mark.parametrize(
+    ("tensors", "image", "channels"),
+    [
+        ("x: f16[n, h, w, (a=32, c=10)]", "x", "(a, c)"),
+        ("x: f16[n, h, w, a=640]; z: f16[n, h, w, b=320]", "concat(x, z over a, b to c)", "c"),
+        ("x: f16[n, h, w, c=320]; z: f16[n, a=32, b=32, c]", "f16(x + z[a=index(h) // 2, b=index(w) // 2])", "c"),
+    ],
+    ids=["as a group norm leaves it", "joined", "upsampled"],
+)
+def test_an_image_is_not_copied_for_each_tap(device, tensors, image, channels):
+    text = f"""kernel k {{ {tensors}; f: f16[k, r, s, {channels}]; out y: f16[n, p, q, k] = conv({image}, f)
+      size n=2, h=64, w=64, k=320, r=3, s=3, pad=1 }}"""
+    ((problem, choice),) = choices(text)
+    assert "loader=im2col" in choice.schedule
+    assert choice.workspace_bytes(plan_values(problem.sizes, 132, {})) <= 2 * 64 * 64 * problem.sizes["c"] * 2
+    validate(device, problem.program, choice, reduced_sizes(problem.program, choice.plan, problem.sizes), {})

@@ -12,7 +12,7 @@ from kgen.model.graph import Node, Product, uncast
 from kgen.model.program import Program
 from kgen.normal.contraction import Contraction, Epilogue, Operand, assemble
 from kgen.normal.leaves import addressed
-from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, extent_of, substituted
+from kgen.normal.loops import Access, Affine, Dimensions, Group, Guard, Merger, extent_of, substituted
 from kgen.normal.windows import MAX_PADDED, Slide, SlidingAxis, slide
 from kgen.symbolic import ONE, Values
 
@@ -21,7 +21,7 @@ _MAX_PHASES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Sliding:
-    """The loops by role and unmerged, for engines that make use of the window."""
+    """The loops by role, for engines that make use of the window. Only the channels are merged."""
 
     sums_pixels: bool  # backward weight
     groups: Group
@@ -93,21 +93,23 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
         )
 
     def unmerged(part: Mapping[Node, Access]) -> dict[Node, Access]:
-        return {node: access for node, access in loads.items() if node in part}
+        return {node: merger.access(access) for node, access in loads.items() if node in part}
 
     sums_pixels = product.kind == "conv_bwd_weight"
     summed, own = loops((dim for dim in image.dims if dim in product.over), True, True), loops(kept, True, False)
     a, b = (form.a, form.b) if form.a.value is uncast(image) else (form.b, form.a)
+    merger = Merger([*loads.values(), *stores])
+    channels = merger.group(own if sums_pixels else summed)
     sliding = Sliding(
         sums_pixels,
         groups=(*loops(kept, False, False), *loops(kept, True, True)),
         images=summed if sums_pixels else own,
-        channels=own if sums_pixels else summed,
+        channels=channels,
         filters=loops(kept, False, True),
         axes=tuple(axis for axis in axes if not (axis.is_pointwise and axis.pixel.extent == ONE)),
         image=replace(a, loads=unmerged(a.loads)),
         other=replace(b, loads=unmerged(b.loads)),
-        epilogue=replace(form.epilogue, loads=unmerged(form.epilogue.loads), stores=stores),
+        epilogue=replace(form.epilogue, loads=unmerged(form.epilogue.loads), stores=tuple(map(merger.access, stores))),
     )
     return Convolution(**{field.name: getattr(form, field.name) for field in fields(form)}, sliding=sliding)
 
