@@ -70,3 +70,9 @@ def test_dimensions_that_a_plan_ties_together_shrink_together():
         out y: f32[] = sum(logsumexp(s over j) - s[j=index(i)] over i) + sum(max(s over i) - s[i=index(j)] over j)
         size i=8192, j=8192, d=512""")
     assert all(sizes["i"] == sizes["j"] <= 2048 for sizes in (*edges, reduced))
+
+
+def test_the_phases_of_a_long_stride_count_towards_a_tile():
+    _, edges, _ = sizes_of("""dy: f16[n, k, p, q]; f: f16[k, c, r, s]; out dx: f16[n, c, h, w] = conv_bwd_data(dy, f)
+        size n=128, h=224, w=224, c=3, k=768, r=32, s=32, stride=32""")
+    assert 1 < max(sizes["c"] for sizes in edges) <= 16

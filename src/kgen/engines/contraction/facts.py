@@ -17,6 +17,7 @@ from kgen.symbolic import ONE, Int, Values, ceil_div
 from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
+_FEW_PHASES = 8
 _EXP_OPS = 3  # beyond a simple instruction: the special function unit is slower
 
 
@@ -155,8 +156,8 @@ def begin(draft: Draft, form: Contraction, engine: str, tile: tuple[int, ...], k
     draft.tilings += [
         *(Tiling(loop.dims, 3, 7) for loop in form.batch[:1] if form.groups),
         Tiling(dims_of(form.batch[bool(form.groups) :]), 1, 2),
-        Tiling(dims_of(form.m), block_m, (2 if form.batch else 4) * block_m + 1),
-        Tiling(dims_of(form.n), block_n, (4 if form.ragged == "n" else 1) * block_n + 1),
+        _side(form.m, block_m, (2 if form.batch else 4) * block_m + 1),
+        _side(form.n, block_n, (4 if form.ragged == "n" else 1) * block_n + 1),
         Tiling(dims_of(form.k), block_k, k_steps * block_k + 1, summed=True),
     ]
 
@@ -185,3 +186,10 @@ def signature(form: Contraction, values: Values) -> str:
     epilogue = part(form.epilogue.nodes, form.epilogue.accesses)
     kind = f"grouped_{form.ragged}" if form.ragged else "contraction"
     return " ".join([kind, extents, operand(form.a), operand(form.b), epilogue, *sorted(form.math)])
+
+
+def _side(group: Group, tile: int, many: int) -> Tiling:
+    """The phases of a stride multiply a side, and no size says so. Where they are many, its edges come sooner."""
+    phases = math.prod(loop.extent.value for loop in group if not loop.dims and loop.extent.is_const)
+    share = ceil_div(phases, _FEW_PHASES)
+    return Tiling(dims_of(group), ceil_div(tile, share), ceil_div(many, share))
