@@ -193,3 +193,12 @@ def test_weights_that_vanish_outside_are_grouped_and_others_get_advice(weights, 
         out y: bf16[t, n] = matmul(x, {weights} over k); size t=4096, e=32, n=2048, k=2048 }}""")
     assert any(instance.label.startswith("grouped") for instance in choice.instances) == is_grouped
     assert any("whole expression" in text for text in advice(problem.program, problem.sizes, choice)) != is_grouped
+
+
+def test_a_cast_of_rows_that_were_stored_in_another_order(device):
+    text = """kernel k { c: s32[t, r]; x: s8[r, k, t]; w: s8[n, k, e]; b: f32[r, t]
+        let v = matmul(x, w[e=c] over k)
+        out y: u8[n, t, r] = v
+        out z: f32[t, r, n] = v + b
+        size t=8, r=3, e=2, n=16, k=32; schedule sort=yes }"""
+    check(device, text, edges=False)

@@ -130,7 +130,7 @@ class Reference:
             case Load():
                 return self._decoded(self._bits(node, ranges), node)
             case graph.Cast():
-                return elementwise.cast(xp, node, args[0])
+                return elementwise.cast(xp, node, args[0].aligned(node.dims))
             case Apply():
                 args = [arg.aligned(node.dims) for arg in args]
                 return args[0] if len(args) < len(node.args) else elementwise.apply(xp, node, args)
