@@ -2,9 +2,10 @@
 
 import random
 
+import numpy as np
 import pytest
 from commands import kgen
-from support import check, choices, commit
+from support import check, choices, commit, compute
 
 from kgen.errors import Unsupported
 from kgen.plan import plan_values
@@ -250,3 +251,13 @@ def test_channels_of_two_dimensions_are_one_run_for_tma(device, channels):
       out o: bf16[i, {channels}] = matmul(bf16(softmax(matmul(q, k over two, r) * 0.25 over j)), v over j)
       size i=70, j=50, r=8{", z=3, e=8" * ("z" in channels)}; schedule engine=flash, tile=64x32, split=1 }}"""
     check(device, text, edges=False)
+
+
+@pytest.mark.parametrize("fuse", ["no", "yes"])
+def test_a_sequence_that_is_left_out_whole_may_hold_nan(device, fuse):
+    ((problem, choice),) = choices(f"""kernel k {{ q: bf16[b, i, d]; k: bf16[b, j, d]; v: bf16[b, j, e]; live: s32[b]
+      out o: f32[b, i, e] = matmul(bf16(softmax(matmul(q, k over d) over j where live > 0)), v over j)
+      size b=2, i=3, j=4, d=8, e=8; schedule fuse={fuse} }}""")
+    v = np.stack([np.full((4, 8), np.nan), np.ones((4, 8))])
+    found = compute(device, problem, choice, q=np.ones((2, 3, 8)), k=np.ones((2, 4, 8)), v=v, live=np.array([0, 1]))
+    np.testing.assert_array_equal(found["o"], np.nan_to_num(v[:, :3]))

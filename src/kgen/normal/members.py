@@ -16,7 +16,7 @@ def without_left_out(node: Node, owned: Collection[Node]) -> Node:
         while isinstance(weights, Cast):
             weights = weights.args[0]
         is_masked = isinstance(weights, Reduce) and weights.reduction.name == "softmax" and weights.args[1:]
-        if is_masked and weights not in owned and values.dtype.is_float and set(weights.args[1].dims) & set(node.over):
+        if is_masked and weights not in owned and values.dtype.is_float:
             used = weights.args[1]
             if any(isinstance(part, Product) for part in walk([used])):
                 # That product may never have been stored, and the weights have.
