@@ -169,12 +169,12 @@ def _move(program: Program, plan: Plan, sizes: Values, dim: str, goal: _Goal) ->
     if (growth := _extent(program, nudged, [dim]) - now) <= 0:
         return sizes
     # A plan may tie two dimensions together, as one that reads a diagonal does.
-    equals = [name for name in program.free if sizes[name] == sizes[lever]]
+    together = [{lever}, *({lever, name} for name in program.free if name != lever and sizes[name] == sizes[lever])]
     for extent in goal.stand_ins(now):
         if extent == now:
             break
         moved = sizes[lever] + ceil_div((extent - now) * _NUDGE, growth)
-        for names in [[lever], *([lever, name] for name in equals if name != lever)] if moved >= 1 else ():
+        for names in together if moved >= 1 else ():
             if trial := _accepted(program, plan, sizes, {**sizes, **dict.fromkeys(names, moved)}):
                 return trial
     return sizes
