@@ -1,7 +1,7 @@
 """Chooses data for a problem's tensors such that errors can show."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from kgen.check.products import softmaxes
 from kgen.check.reference import Reference
 from kgen.check.unused import unused
 from kgen.check.uses import Temper, draw_for_use, is_known, uses_of
-from kgen.model.graph import Apply, Cast, Collective, Load, Node, Pick, Product, Reduce, walk
+from kgen.model.graph import Apply, Cast, Collective, Load, Node, Pick, Product, Reduce, up_to_collectives, walk
 from kgen.model.problem import Contents
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
@@ -49,13 +49,9 @@ def data_kinds(program: Program, sizes: Values, scalars: Scalars) -> list[DataKi
 
 def _sums_bare_exponentials(program: Program) -> bool:
     """With no softmax to shift them, those of whole numbers' products overflow, and the sum may or may not be NaN."""
-
-    def reached(nodes: Iterable[Node]) -> list[Node]:
-        return walk(nodes, stop=lambda node: isinstance(node, Collective))
-
-    terms = reached(arg for node in program.products for arg in node.args)
+    terms = up_to_collectives(arg for node in program.products for arg in node.args)
     powers = (x for x in terms if isinstance(x, Apply) and x.function.name in ("exp", "exp2", "expm1"))
-    return any(not softmaxes(x) and any(isinstance(y, Product) for y in reached([x])) for x in powers)
+    return any(not softmaxes(x) and any(isinstance(y, Product) for y in up_to_collectives([x])) for x in powers)
 
 
 def _hiding_sums(program: Program, sizes: Values) -> list[Product]:
@@ -142,7 +138,7 @@ def _scales(known: Reference, gain: float) -> dict[str, float]:
 def _temperature(known: Reference, node: Product) -> float:
     """What multiplies a product on its way to a softmax. Left in, it would make all the weights alike."""
     for softmax in (x for x in known.program.nodes if isinstance(x, Reduce) and x.reduction.name == "softmax"):
-        for step in walk(softmax.args[:1], stop=lambda part: isinstance(part, Collective)):
+        for step in up_to_collectives(softmax.args[:1]):
             if isinstance(step, Apply) and step.function.name in ("*", "/") and node in step.args:
                 other = step.args[step.args[0] is node]
                 factor = abs(float(known.value(other, {}).exact)) if not other.dims and is_known(other) else 1

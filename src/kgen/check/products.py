@@ -19,7 +19,7 @@ from kgen.check.bounds import (
     uniform,
 )
 from kgen.check.masks import any_true
-from kgen.model.graph import Apply, Cast, Collective, Load, Node, Product, Reduce, uncast, walk
+from kgen.model.graph import Apply, Cast, Collective, Load, Node, Product, Reduce, uncast, up_to_collectives, walk
 from kgen.symbolic import Values
 from kgen.tables.dtypes import BF16, F16, F32, TF32
 from kgen.tables.functions import Array
@@ -47,7 +47,7 @@ def weights_of(operand: Node) -> Cast | None:
 
 def softmaxes(operand: Node) -> list[Reduce]:
     """Those that reach an operand element by element."""
-    reached = walk([operand], stop=lambda node: isinstance(node, Collective))
+    reached = up_to_collectives([operand])
     return [x for x in reached if isinstance(x, Reduce) and x.reduction.name in ("softmax", "logsumexp")]
 
 

@@ -15,7 +15,21 @@ from kgen.check.groups import Picked, by_groups, picked_operand
 from kgen.check.products import Arithmetic, product, weights_of
 from kgen.check.reductions import reduce
 from kgen.model import graph
-from kgen.model.graph import Apply, Collective, Concat, Dims, Load, Node, Pick, Product, Scatter, Segment, Unfold, walk
+from kgen.model.graph import (
+    Apply,
+    Collective,
+    Concat,
+    Dims,
+    Load,
+    Node,
+    Pick,
+    Product,
+    Scatter,
+    Segment,
+    Unfold,
+    up_to_collectives,
+    walk,
+)
 from kgen.model.program import Program
 from kgen.runtime.device import Scalars
 from kgen.symbolic import Values
@@ -203,7 +217,7 @@ class Reference:
         nodes = walk(roots, stop=lambda node: self._is_pieced(node, dims))
         whole = {dim for node in nodes for dim in _whole_dims(node)}
         steps = {dim: max(1, self.sizes[dim]) for dim in dims if dim not in whole}
-        factors = set(walk((x for node in nodes if isinstance(node, Product) for x in node.args), _is_collective))
+        factors = set(up_to_collectives(x for node in nodes if isinstance(node, Product) for x in node.args))
         shapes = [(dims, frozenset(steps), 1)] + [
             (
                 tuple(dim for dim in node.dims if dim not in single) + (node.over if isinstance(node, Segment) else ()),
@@ -211,7 +225,7 @@ class Reference:
                 room,
             )
             for node, cut, single in _cut_values(roots, steps, self._picked, lambda x: self._is_pieced(x, steps))
-            for room in [_FACTOR_ROOM if node in factors and not _is_collective(node) else 1]
+            for room in [_FACTOR_ROOM if node in factors and not isinstance(node, Collective) else 1]
         ]
 
         def cost(trial: Mapping[str, int]) -> tuple[list[int], int]:
@@ -229,10 +243,6 @@ class Reference:
             steps = best
         for starts in itertools.product(*(range(0, self.sizes[dim], step) for dim, step in steps.items())):
             yield {dim: slice(start, start + steps[dim]) for dim, start in zip(steps, starts, strict=True)}
-
-
-def _is_collective(node: Node) -> bool:
-    return isinstance(node, Collective)
 
 
 def _slice(part: range) -> slice:

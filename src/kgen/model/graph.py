@@ -247,6 +247,11 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: Fals
     return list(seen)
 
 
+def up_to_collectives(roots: Iterable[Node]) -> list[Node]:
+    """What some values follow from, as far back as the nearest collectives, which are listed too."""
+    return walk(roots, stop=lambda node: isinstance(node, Collective))
+
+
 def rewrite(
     roots: Iterable[Node], rule: Callable[[Node], Node] = lambda node: node, known: Mapping[Node, Node] | None = None
 ) -> tuple[Node, ...]:

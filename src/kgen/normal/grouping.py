@@ -4,7 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.model.build import apply, index, inside
-from kgen.model.graph import Apply, Cast, Collective, Const, Index, Load, Node, Pick, Product, Segment, uncast, walk
+from kgen.model.graph import (
+    Apply,
+    Cast,
+    Collective,
+    Const,
+    Index,
+    Load,
+    Node,
+    Pick,
+    Product,
+    Segment,
+    uncast,
+    up_to_collectives,
+    walk,
+)
 from kgen.symbolic import Values
 
 
@@ -61,7 +75,7 @@ def _elementwise(root: Node) -> list[Node]:
 def _of_rows(product: Product) -> Iterator[Grouping]:
     for place in (1, 0):
         weights, other = product.args[place], product.args[1 - place]
-        picks = (x for x in walk([weights], stop=lambda node: isinstance(node, Collective)) if isinstance(x, Pick))
+        picks = (x for x in up_to_collectives([weights]) if isinstance(x, Pick))
         for dim, position in dict.fromkeys(pair for pick in picks for pair in pick.positions.items()):
             rows, grouping = set(position.dims), Grouping(position, dim, place)
             has_columns = bool(set(weights.dims) - rows - set(other.dims)) and bool(set(product.over) - rows)

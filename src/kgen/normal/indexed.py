@@ -5,7 +5,20 @@ from dataclasses import dataclass, replace
 
 from kgen.model import build
 from kgen.model.build import apply, cast
-from kgen.model.graph import Apply, Cast, Collective, Load, Node, Scatter, Sort, Top, rewrite, uncast, walk
+from kgen.model.graph import (
+    Apply,
+    Cast,
+    Collective,
+    Load,
+    Node,
+    Scatter,
+    Sort,
+    Top,
+    rewrite,
+    uncast,
+    up_to_collectives,
+    walk,
+)
 from kgen.model.program import Program
 from kgen.normal.leaves import addressed
 from kgen.normal.loops import (
@@ -132,7 +145,7 @@ class _Region:
         self.ending = Ending(sources, stores, self._leaves(found.results))
 
     def _leaves(self, roots: Iterable[Node]) -> dict[Node, Access]:
-        nodes = walk(roots, stop=lambda node: isinstance(node, Collective))
+        nodes = up_to_collectives(roots)
         return {node: self.leaves[node] for node in nodes if node in self.leaves}
 
     def formula(self, value: Node) -> Formula:

@@ -13,7 +13,7 @@ from kgen.engines.attention.parts import key_bytes, key_parts
 from kgen.engines.attention.ranges import surveyed
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
-from kgen.model.graph import Apply, Cast, Collective, Const, Extent, Node, walk
+from kgen.model.graph import Apply, Cast, Const, Extent, Node, up_to_collectives, walk
 from kgen.normal.attention import Attention, Scored, varies
 from kgen.normal.loops import Access, Group, dims_of, extent_of, format_extents
 from kgen.plan import Tiling
@@ -143,7 +143,7 @@ def signature(form: Scored, values: Values) -> str:
         return f"{'index' if access.counts else access.dtype}[{order}]{'@' * len(access.lookups)}"
 
     def part(name: str, roots: Iterable[Node], stores: Iterable[Access] = ()) -> str:
-        nodes = walk(roots, stop=lambda node: isinstance(node, Collective))
+        nodes = up_to_collectives(roots)
         tensors = [*(form.leaves[x] for x in nodes if x in form.leaves), *stores]
         words = [*map(tensor, tensors), *(x.function.name for x in nodes if isinstance(x, Apply))]
         words += [str(x.value) for x in nodes if isinstance(x, Const) and not x.dtype.is_float]  # a window's width

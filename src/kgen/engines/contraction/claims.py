@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast, walk
+from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast, up_to_collectives, walk
 from kgen.normal.contraction import twin_of
 from kgen.normal.grouping import Grouping, grouping_of, unmasked
 from kgen.normal.outline import Claim, Outline, is_direct, storable, stored_parts
@@ -18,13 +18,10 @@ def plain_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
         claim = _claim(outline, [anchor], outline.handed(outline.epilogue(anchor, [anchor]), [anchor]))
     yield claim
     # A window slides only over what lies in memory. A picked image, such as a concat, is else copied for each tap.
-    picked = [storable(x) for x in anchor.args if anchor.windows and any(isinstance(y, Pick) for y in _local(x))]
+    operands = anchor.args if anchor.windows else ()
+    picked = [storable(x) for x in operands if any(isinstance(y, Pick) for y in up_to_collectives([x]))]
     if more := [x for x in picked if x not in claim.reads]:
         yield replace(claim, reads=(*claim.reads, *more))
-
-
-def _local(operand: Node) -> list[Node]:
-    return walk([operand], stop=lambda node: isinstance(node, Collective))
 
 
 def gated_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
@@ -71,7 +68,7 @@ def _claim(outline: Outline, products: list[Product], stores: list[Node]) -> Cla
 def _stored(values: Iterable[Node], groups: Node | None = None) -> tuple[Node, ...]:
     """The rows are the same for every group, so any that depend on their `groups` are stored too."""
     parts = (part for value in values for part in stored_parts(value))
-    return tuple(part for part in parts if not is_direct(uncast(part)) or groups in _local(part))
+    return tuple(part for part in parts if not is_direct(uncast(part)) or groups in up_to_collectives([part]))
 
 
 def _is_whole_kernel(outline: Outline, product: Product) -> bool:
