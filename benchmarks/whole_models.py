@@ -1,24 +1,19 @@
 """Times whole models in bf16 under `torch.compile`, by kgen and by Inductor, all in CUDA graphs.
 
-    python benchmarks/whole_models.py [MODEL ... | others] > models.tsv
-    python benchmarks/whole_models.py --tiny [MODEL ...]
-
 It needs a GPU, `transformers` and `timm`. Weights are random. An error is the norm of the difference from eager f32,
 over that result's norm. A compile's time is cold only if the caches were empty.
-
-`--tiny` needs no GPU, and times nothing. It checks small versions of the other architectures against eager mode, on the
-emulator, in f32 (Mixtral in bf16).
 """
 
+import argparse
 import copy
+import functools
 import logging
 import logging.handlers
 import re
-import statistics
 import sys
-import time
 
 import torch
+from racing import captured, error, print_table, race_all
 
 from kgen.backend.entry import compile_graph
 
@@ -66,7 +61,8 @@ SIDES = {
     "autotuned": lambda model: torch.compile(model, dynamic=False, mode="max-autotune-no-cudagraphs"),
     "kgen": lambda model: torch.compile(model, dynamic=False, backend=compile_graph),
 }
-ROUNDS, REPLAYS = 9, 10
+PEERS = ("inductor", "autotuned")
+TRAINING = "gpt2-training"  # the forward and backward pass, with its loss and no dropout
 LOG = logging.handlers.BufferingHandler(capacity=1 << 20)
 
 
@@ -78,6 +74,9 @@ def text_model(name):
         return transformers.BertModel(transformers.BertConfig()), 384
     if name == "gpt2":
         return transformers.GPT2Model(transformers.GPT2Config(use_cache=False)), 1024
+    if name == TRAINING:
+        config = transformers.GPT2Config(use_cache=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+        return transformers.GPT2LMHeadModel(config), 1024
     config = transformers.LlamaConfig(
         hidden_size=2048,
         intermediate_size=8192,
@@ -114,9 +113,10 @@ def other_transformer(name, batch, is_tiny):
 
 
 def model_and_inputs(name, batch, is_tiny=False):
-    if name in ("bert-base", "gpt2", "llama-1b"):
+    if name in ("bert-base", "gpt2", TRAINING, "llama-1b"):
         model, length = text_model(name)
-        return model, {"input_ids": torch.randint(model.config.vocab_size, (batch, length))}
+        ids = torch.randint(model.config.vocab_size, (batch, length))
+        return model, {"input_ids": ids} | ({"labels": ids} if name == TRAINING else {})
     if name in OTHER_TRANSFORMERS.split():
         return other_transformer(name, batch, is_tiny)
     import timm
@@ -135,34 +135,6 @@ def result(model, inputs):
     return found if isinstance(found, torch.Tensor) else found[0]
 
 
-def error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
-
-
-def captured(model, inputs):
-    """The graph, its result, and the seconds that the first call took."""
-    started = time.perf_counter()
-    result(model, inputs)
-    torch.cuda.synchronize()
-    first_s = time.perf_counter() - started
-    result(model, inputs)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = result(model, inputs)
-    graph.replay()
-    return graph, found, first_s
-
-
-def replay_us(graph):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(REPLAYS):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1000 / REPLAYS
-
-
 def coverage():
     """What the back end has logged since the last call."""
     lines = [record.getMessage() for record in LOG.buffer]
@@ -173,21 +145,51 @@ def coverage():
     return {"graphs": len(lines), "operators": total, "fell_back": total - ours, "which": names}
 
 
-def measure(name, batch):
+def begin():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    torch.backends.cudnn.allow_tf32 = False
+    logging.getLogger("kgen").addHandler(LOG)
+    logging.getLogger("kgen").setLevel(logging.INFO)
+
+
+def foreign_kernels(graph):
+    """Those in a replay that are not kgen's."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
+        graph.replay()
+        torch.cuda.synchronize()
+    names = {event.name[:60] for event in trace.events() if event.device_type.name == "CUDA"}
+    return "; ".join(sorted(name for name in names if not name.startswith("kgen_")))
+
+
+def inferred(model, compiled, inputs):
+    with torch.no_grad():
+        return result(compiled, inputs)
+
+
+def trained(model, compiled, inputs):
+    """The gradient of the first weights, which all the others' lead to."""
+    return torch.autograd.grad(result(compiled, inputs), list(model.parameters()))[0]
+
+
+def prepare(sides, name, batch):
+    begin()
     with torch.device("cuda"):
         model, inputs = model_and_inputs(name, batch)
-    model, inputs = model.eval().bfloat16(), with_floats(inputs, torch.bfloat16)
-    expected = result(copy.deepcopy(model).float(), with_floats(inputs, torch.float32))
-    sides = {side: captured(make(model), inputs) for side, make in SIDES.items()}
-    # The sides take turns, so that a change in the GPU's clock reaches them all.
-    rounds = [{side: replay_us(graph) for side, (graph, _, _) in sides.items()} for _ in range(ROUNDS)]
-    row = {f"{side}_us": statistics.median(times[side] for times in rounds) for side in sides}
-    row["ratio"] = min(row["inductor_us"], row["autotuned_us"]) / row["kgen_us"]
-    row |= {f"{side}_error": error(sides[side][1], expected) for side in ("eager", "kgen")}
-    return row | {f"{side}_compile_s": sides[side][2] for side in ("inductor", "kgen")}
+    step = trained if name == TRAINING else inferred
+    model, inputs = model.train(name == TRAINING).bfloat16(), with_floats(inputs, torch.bfloat16)
+    expected = step(wide := copy.deepcopy(model).float(), wide, with_floats(inputs, torch.float32))
+    del wide
+    found = {side: captured(functools.partial(step, model, SIDES[side](model), inputs)) for side in sides}
+    facts = {f"{side}_error": error(found[side][1], expected) for side in ("eager", "kgen")}
+    facts |= {f"{side}_compile_s": found[side][2] for side in sides if side != "eager"}
+    facts |= coverage() | {"foreign_kernels": foreign_kernels(found["kgen"][0])}
+    return {side: graph for side, (graph, _, _) in found.items()}, facts, (model, inputs, found)
 
 
+@torch.no_grad()
 def check(name, batch):
+    begin()
     model, inputs = model_and_inputs(name, batch, is_tiny=True)
     # A weight that starts as 0 would hide all that comes before it, and so would a BatchNorm that has seen no data.
     for parameter in model.parameters():
@@ -197,33 +199,29 @@ def check(name, batch):
     if name == "mixtral":  # in any other type, `transformers` compiles its experts as an operator of its own
         model = model.bfloat16()
     expected = result(model.eval(), inputs)
-    return {"kgen_error": error(result(SIDES["kgen"](model), inputs), expected)}
+    return {"kgen_error": error(result(SIDES["kgen"](model), inputs), expected)} | coverage()
 
 
-@torch.no_grad()
-def main(words):
-    is_tiny, names = "--tiny" in words, set(words) - {"--tiny"}
-    known = [(name, 2) for name, _ in OTHERS] if is_tiny else ROWS + OTHERS
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="names, or `others` for the 20 other architectures")
+    parser.add_argument("--jobs", type=int, default=5, help="the models that are compiled side by side")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="Inductor's two modes")
+    parser.add_argument(
+        "--tiny", action="store_true", help="with no GPU: check small versions of the others, in f32 (Mixtral in bf16)"
+    )
+    args = parser.parse_args()
+    names, known = set(args.models), [(name, 2) for name, _ in OTHERS] if args.tiny else [*ROWS, (TRAINING, 8), *OTHERS]
     if "others" in names or not names:
-        names = names - {"others"} | set(dict(OTHERS if names or is_tiny else ROWS))
+        names = names - {"others"} | set(dict(OTHERS if names or args.tiny else ROWS))
     if unknown := names - set(dict(known)):
-        sys.exit(f"unknown model {min(unknown)}; there are {', '.join(dict(known))}")
-    torch.backends.cudnn.allow_tf32 = False
-    logging.getLogger("kgen").addHandler(LOG)
-    logging.getLogger("kgen").setLevel(logging.INFO)
-    rows = []
-    for name, batch in (row for row in known if row[0] in names):
-        torch.manual_seed(0)
-        torch.compiler.reset()
-        rows.append((check if is_tiny else measure)(name, batch) | coverage())
-        if len(rows) == 1:
-            print("model", "batch", *rows[0], sep="\t")
-        print(name, batch, *(f"{x:.5g}" if type(x) is float else x for x in rows[-1].values()), sep="\t", flush=True)
+        parser.error(f"unknown model {min(unknown)}; there are {', '.join(dict(known))}")
+    jobs, sides = [row for row in known if row[0] in names], ("eager", "kgen", *args.peers)
+    raced = race_all(functools.partial(prepare, sides), jobs, args.jobs)
+    rows = print_table(((job, check(*job)) for job in jobs) if args.tiny else raced)
     print(f"# {sum(row['fell_back'] for row in rows)} of {sum(row['operators'] for row in rows)} operators fell back")
-    if not is_tiny:
-        ratio = statistics.geometric_mean(row["ratio"] for row in rows)
-        print(f"# {torch.cuda.get_device_name()}; geometric mean of the ratios: {ratio:.3f}")
+    sys.exit(len(rows) < len(jobs))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -175,6 +175,15 @@ _CLUSTER = """
   cluster_arrive_relaxed();
   cluster_wait();
 """
+_SENT = """
+  if (thread == 0) tma_prefetch_2d(p.map, {0, 16 * block}), barrier_init(8192, 1), barrier_init_fence();
+  cluster_arrive_relaxed();
+  cluster_wait();
+  send_cluster(16 * (31 - thread), load<4>(p.in + 4 * thread + 128 * block), 8192, 1 - block);
+  if (thread == 0) barrier_arrive_expecting(8192, 512);
+  barrier_wait(8192, 0);
+  dump(512);
+"""
 
 
 def _conversions():
@@ -355,6 +364,7 @@ PROBES = {
     "pairs of 16-bit numbers": Probe(_PAIRS),
     "setmaxnreg": Probe(_REGISTERS, threads=384),
     "clusters and mbarriers": Probe(_CLUSTER, cluster=2, tensor_map=tensor_map("in", F16, (64, 20), (64, 8), 128)),
+    "stores to another block": Probe(_SENT, cluster=2, tensor_map=tensor_map("in", F16, (64, 20), (64, 8), 128)),
     **_conversions(),
     **_mma(),
     **_wgmma(),

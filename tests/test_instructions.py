@@ -15,7 +15,7 @@ from kgen.runtime.gpu import Gpu
 
 RECORDED = json.loads(RECORD.read_text())["fingerprints"]
 # Probes that no card has run. For their instructions, the emulator is only one reading of the manual.
-UNMEASURED = {"pairs of 16-bit numbers"}
+UNMEASURED = set()
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ from kgen.tables.targets import target_named
 
 # What matters is the order of one problem's schedules, so most of an error that they share is forgiven.
 FORGIVEN = 0.7
-PULL_TO_ONE = 0.06  # keeps a weight that the data say little about near the engine's own guess
+PULL = 0.06  # keeps a weight that the data say little about near what it was, or near the engine's own guess
 FOLDS = 3
 
 
@@ -70,7 +70,9 @@ class Model:
                 self.terms[row, column[sample.candidate.model, name]] = count
         self.is_bound = np.array([name.endswith("_bound") for _, name in self.keys])
         self.sharpness = np.array([column[s.candidate.model, "sharpness"] for s in samples])
-        self.start = np.array([np.log(DEFAULT_SHARPNESS) * (name == "sharpness") for _, name in self.keys])
+        self.guess = np.array([np.log(DEFAULT_SHARPNESS) * (name == "sharpness") for _, name in self.keys])
+        known = (weights.WEIGHTS.get(model, {}).get(name) for model, name in self.keys)
+        self.start = np.array([np.log(x) if x else guess for x, guess in zip(known, self.guess, strict=True)])
         self.times = np.array([s.time_us for s in samples])
         self.problems = np.array([s.problem for s in samples])
         self.best = np.full(self.problems.max() + 1, np.inf)
@@ -87,9 +89,9 @@ class Model:
         def residuals(logs: np.ndarray) -> np.ndarray:
             errors = np.log(self.estimates(logs) / self.times)
             shared = np.bincount(self.problems, errors * care) / np.maximum(np.bincount(self.problems, care), 1e-9)
-            return np.r_[(errors - FORGIVEN * shared[self.problems]) * care, PULL_TO_ONE * (logs - self.start)]
+            return np.r_[(errors - FORGIVEN * shared[self.problems]) * care, PULL * (logs - self.start)]
 
-        limits = (self.start - 7, self.start + np.where(self.start > 0, 1.5, 4))
+        limits = (self.guess - 7.1, self.guess + np.where(self.guess > 0, 1.6, 4.1))
         return least_squares(residuals, self.start, bounds=limits, loss="soft_l1", f_scale=0.05, max_nfev=30).x
 
     def regrets(self, estimates: np.ndarray) -> np.ndarray:

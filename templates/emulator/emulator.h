@@ -72,6 +72,8 @@ void wgmma_wait(int pending);
 void mbarrier_init(int at, int arrivals);
 void mbarrier_wait(int at, int parity);
 void mbarrier_arrive(int at, int rank, int expected_bytes);  // rank -1: this block
+void send_cluster(int at, const unsigned* words, int barrier, int rank);
+void tma_prefetch(const void* map, const int* at, int rank);
 void tma_load(int to, const void* map, int barrier, const int* at, int rank, const unsigned short* tap, int multicast);
 void tma_store(const void* map, int from, const int* at, int rank);
 void tma_store_commit();

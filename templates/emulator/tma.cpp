@@ -28,11 +28,15 @@ int box_rows(const TensorMap& map) {
   return rows;
 }
 
+void check_coordinates(const TensorMap& map, const int* at, int rank, const unsigned short* tap) {
+  if (rank != map.rank || !tap != !map.is_im2col) fail("a TMA instruction does not match its tensor map's rank or mode");
+  if (int64_t(at[0]) * map.element_bytes % 16) fail("misaligned TMA box: it starts at element %d of a row", at[0]);
+}
+
 Box checked_box(const void* opaque, int shared_at, const int* at, int rank, const unsigned short* tap) {
   Box box = {*static_cast<const TensorMap*>(opaque), shared_at, {}, {}};
   const TensorMap& map = box.map;
-  if (rank != map.rank || !tap != !map.is_im2col) fail("a TMA instruction does not match its tensor map's rank or mode");
-  if (int64_t(at[0]) * map.element_bytes % 16) fail("misaligned TMA box: it starts at element %d of a row", at[0]);
+  check_coordinates(map, at, rank, tap);
   if (!current->may_touch_global) fail("a TMA copy comes before await_previous_kernel");
   shared_of(*current->block, shared_at, box_rows(map) * row_bytes(map), 128);
   std::copy(at, at + rank, box.at);
@@ -126,6 +130,18 @@ void mbarrier_arrive(int at, int rank, int expected_bytes) {
   advance_if_complete(barrier);
   if (!barrier.pending || barrier.pending == barrier.arrivals) wake(barrier.waiters);
 }
+
+void send_cluster(int at, const unsigned* words, int barrier_at, int rank) {
+  Block& block = peer(rank);
+  Mbarrier& barrier = mbarrier_of(block, barrier_at);
+  std::memcpy(shared_of(block, at, 16, 16), words, 16);
+  note_write(block, at, 16, {barrier.agent, barrier.phase + 1});
+  barrier.bytes -= 16;
+  advance_if_complete(barrier);
+  wake(barrier.waiters);
+}
+
+void tma_prefetch(const void* map, const int* at, int rank) { check_coordinates(*static_cast<const TensorMap*>(map), at, rank, nullptr); }
 
 void tma_load(int to, const void* map, int barrier_at, const int* at, int rank, const unsigned short* tap, int multicast) {
   const Box box = checked_box(map, to, at, rank, tap);

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from kgen.aten.operators import row_of
+from kgen.aten.operators.elementwise import is_arithmetic
 from kgen.aten.values import TYPES, Cuts, Names, Value, converted, require
 
 FxNode = Any
@@ -69,7 +70,8 @@ def specialised(module: Any, args: Sequence[Any]) -> Any:
 class Lowering:
     """A view of a tensor in memory is left to PyTorch, where it is free, and is read by its strides."""
 
-    def __init__(self, cuts: Cuts) -> None:
+    def __init__(self, cuts: Cuts, unrounded: Collection[FxNode] = ()) -> None:
+        self._unrounded = unrounded
         self.names = Names(cuts)
         self.operators: list[FxNode] = []
         self._values: dict[FxNode, Any] = {}
@@ -107,6 +109,8 @@ class Lowering:
             require(result.args[1] < len(value), "a result that is only for the backward pass")
             value = value[result.args[1]]
         require(self.names.shape(value) == tuple(tensor.shape), "this shape")
+        if result in self._unrounded and value.node.dtype.holds(TYPES[tensor.dtype]):
+            return Value(value.node, value.axes, stands_for=TYPES[tensor.dtype])
         return Value(converted(value.node, TYPES[tensor.dtype]), value.axes)
 
 
@@ -118,11 +122,23 @@ def _accepts(row: Any, args: Sequence[Any], keywords: Any) -> bool:
     return True
 
 
+def _inside_formulas(operators: Sequence[FxNode]) -> set[FxNode]:
+    """Those whose results need no rounding to 16 bits, since only more arithmetic of the same shape reads them."""
+
+    def kind(node: FxNode) -> tuple[Any, Any]:
+        return node.meta["val"].dtype, node.meta["val"].shape
+
+    steps = {x for x in operators if is_arithmetic(x.target) and kind(x)[0] in (torch.float16, torch.bfloat16)}
+    steps = {x for x in steps if not x.kwargs.get("rounding_mode")}
+    return {x for x in steps if len(x.users) == 1 and all(user in steps and kind(user) == kind(x) for user in x.users)}
+
+
 def lowered(operators: Sequence[FxNode]) -> Lowering:
     """Again and again, until the axes are factored as their views want them."""
     cuts: Cuts = {}
+    unrounded = _inside_formulas(operators)
     for _ in range(_MOST_PASSES):
-        lowering, before = Lowering(cuts), sum(map(len, cuts.values()))
+        lowering, before = Lowering(cuts, unrounded), sum(map(len, cuts.values()))
         for node in operators:
             lowering.add(node)
         if sum(map(len, cuts.values())) == before:

@@ -30,6 +30,7 @@ class Value:
     node: Node
     axes: Axes
     source: Any = None  # the graph's node, if this is a tensor in memory
+    stands_for: DType | None = None  # its tensor's type, if it has not been rounded to that
 
     @property
     def dims(self) -> Dims:

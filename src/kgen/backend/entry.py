@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from kgen.aten.attending import keep_attention_whole
 from kgen.aten.cutting import Fallback, Step, device_of, steps_of
 from kgen.aten.kernels import Stretch
 from kgen.aten.lowering import is_symbolic, specialised
@@ -37,6 +38,7 @@ def compile_graph(
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
+    keep_attention_whole(module)
     return backend(module, example_inputs)
 
 

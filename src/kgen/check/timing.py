@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kgen.check.floor import work_of
 from kgen.check.inputs import make_inputs
 from kgen.check.memory import Memory
 from kgen.model.problem import Contents
@@ -17,7 +18,7 @@ from kgen.symbolic import Values
 
 Call = Callable[[], Any]
 _ROTATED_BYTES = 150e6  # three times an H100's L2
-_MAX_SETS = 16
+_MAX_SETS, _MOST_BYTES = 16, 4e9
 _MAX_LAUNCHES = 32
 _GRAPH_US = 3000
 _REPLAYS = 5
@@ -28,10 +29,10 @@ def operand_sets(
 ) -> list[Memory]:
     """Enough copies of the operands, with random data, that using them in turn gets past L2."""
     size = sum(tensor.span_bytes(sizes) for tensor in program.tensors.values())
+    touched = min(size, work_of(program, sizes, gpu.target, contents or {}).bytes)  # less, where rows are picked
+    count = min(_MAX_SETS, math.ceil(_ROTATED_BYTES / max(touched, 1)), math.ceil(_MOST_BYTES / max(size, 1)))
     tensors = make_inputs(gpu.xp, program, sizes, scalars, "normal", contents)
-    sets = [
-        Memory(gpu, program, sizes, choice) for _ in range(min(_MAX_SETS, math.ceil(_ROTATED_BYTES / max(size, 1))))
-    ]
+    sets = [Memory(gpu, program, sizes, choice) for _ in range(count)]
     for memory in sets:
         memory.fill(tensors)
     return sets

@@ -17,9 +17,22 @@ DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, inf
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
 UNFITTED = {
     "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
-    "wgmma": ("sinks", "quantised_bound", "starved", "rows_bound"),
+    "im2col": ("joining", "joined_blocks", "joined_bytes", "crowding", "crowded_loads", "short_runs"),
+    "wgmma": (
+        "joining",
+        "joined_blocks",
+        "joined_bytes",
+        "crowding",
+        "crowded_loads",
+        "short_runs",
+        "sinks",
+        "quantised_bound",
+        "starved",
+        "rows_bound",
+    ),
 }
 _RESERVED_SHARED_BYTES = 1024
+_GROUP_SMS = 16
 
 
 def estimate_us(weights: Mapping[str, float], terms: Mapping[str, float]) -> float:
@@ -52,6 +65,22 @@ def guess(model: str, knobs: Knobs, terms: Mapping[str, float], lower: Callable[
 @functools.cache
 def _weights(model: str) -> Mapping[str, float]:
     return {"sharpness": DEFAULT_SHARPNESS, **dict.fromkeys(UNFITTED.get(model, ()), 1.0), **WEIGHTS.get(model, {})}
+
+
+def room_of(target: Target, resident: int) -> int:
+    """The shared memory of each of so many blocks on an SM."""
+    return (target.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+
+
+def usable_sms(target: Target, cluster: int) -> int:
+    """A cluster lies within one group of SMs, and large ones leave some of each group idle."""
+    return target.sm_count if cluster <= 2 else target.sm_count * 10 // 11
+
+
+def resident_clusters(target: Target, cluster: int, resident: int) -> int:
+    """How many the chip is sure to run at once. Its groups of SMs differ from card to card."""
+    groups, rest = divmod(usable_sms(target, cluster), _GROUP_SMS)
+    return groups * (_GROUP_SMS * resident // cluster) + rest * resident // cluster
 
 
 def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: int) -> int:

@@ -213,7 +213,7 @@ _ROWS = (
     Function(
         "gelu_erf",
         "x",
-        "T(0.5) * x * (1 + math_erf(x * T(0.70710678118654752)))",
+        "x * normal_cdf(x)",
         lambda xp, x: 0.5 * x * (1 + _erf(xp, x / math.sqrt(2))),
         roundoffs=8,
         cancels=lambda xp, x: xp.abs(x),

@@ -41,6 +41,8 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, dict[str, Any
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
-    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    # An array that is indexed at run time is on the stack too, though ptxas calls that no spill.
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
+    spills = sum(max(map(int, frame)) for frame in frames)
     shared = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
     return bytes(cubin), {"registers": registers, "spill_bytes": spills, "static_shared_bytes": shared}

@@ -53,11 +53,11 @@ def _likeness(one: tuple[str, Candidate], other: tuple[str, Candidate]) -> float
 
 
 def compiled_shortlist(target: Target, count: int, subject: Subject) -> list[Choice]:
-    """The cost model's own choice comes first. One that does not compile, or that spills, is left out."""
+    """The cost model's own choice comes first. One that does not compile is left out."""
     found, choices = survey(subject.region, subject.sizes, target, {}), []
     for engine, candidate in shortlist(found.candidates, count):
         with contextlib.suppress(Failure, Unsupported):
             choice = found.lower(engine, candidate).alone
-            if not compile_instance(choice.instance).spill_bytes:
-                choices.append(choice)
+            compile_instance(choice.instance)
+            choices.append(choice)
     return choices

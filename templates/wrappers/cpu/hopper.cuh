@@ -22,12 +22,16 @@ INLINE void barrier_arrive_at(int barrier, int rank) { emu::mbarrier_arrive(barr
 
 INLINE void barrier_arrive_expecting(int barrier, int bytes) { emu::mbarrier_arrive(barrier, -1, bytes); }
 
+INLINE void send_cluster(int at, Vec<u32, 4> x, int barrier, int rank) { emu::send_cluster(at, x.words, barrier, rank); }
+
 INLINE void tma_prefetch_map(const TensorMap&) {}
 {% for rank in range(1, 6) %}
 
 INLINE void tma_load_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}]) {
   emu::tma_load(to, &map, barrier, at, {{ rank }}, nullptr, 0);
 }
+
+INLINE void tma_prefetch_{{ rank }}d(const TensorMap& map, const int (&at)[{{ rank }}]) { emu::tma_prefetch(&map, at, {{ rank }}); }
 
 INLINE void tma_multicast_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}], u16 blocks) {
   emu::tma_load(to, &map, barrier, at, {{ rank }}, nullptr, blocks);

@@ -44,6 +44,13 @@ INLINE void barrier_arrive_expecting(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
+// Writes 16 bytes to a block of this cluster, and counts them at its barrier.
+INLINE void send_cluster(int at, Vec<u32, 4> x, int barrier, int rank) {
+  asm volatile("{.reg .b32 to, full; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 full, %1, %2;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], { %3, %4, %5, %6 }, [full];}"
+               :: "r"(shared_address(at)), "r"(shared_address(barrier)), "r"(rank), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+}
+
 // Lets TMA and wgmma see what this thread has written to shared memory.
 INLINE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -57,6 +64,11 @@ INLINE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tens
 INLINE void tma_load_{{ rank }}d(int to, const TensorMap& map, int barrier, const int (&at)[{{ rank }}]) {
   asm volatile("{{ load }}.mbarrier::complete_tx::bytes [%0], [%1, {{ slots(3, rank) }}], [%2];"
                :: {{ common }}{{ operands("r", "at", rank) }} : "memory");
+}
+
+// Brings a box only as far as L2. Later writes reach it there, so this need not await the previous kernel.
+INLINE void tma_prefetch_{{ rank }}d(const TensorMap& map, const int (&at)[{{ rank }}]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.{{ rank }}d.L2.global [%0, {{ slots(1, rank) }}];" :: "l"(&map){{ operands("r", "at", rank) }});
 }
 
 // Delivers to the same offsets in each block of the mask.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kgen.aten.attending import BACKWARD
 from kgen.aten.operators.products import contracted
 from kgen.aten.operators.reductions import is_kept
 from kgen.aten.operators.rows import Rows
@@ -16,13 +17,16 @@ from kgen.gradient.broadcasts import masked, total
 from kgen.model import build
 from kgen.model.build import apply
 from kgen.model.graph import Apply, Cast, Const, Node
+from kgen.tables.dtypes import BOOL
 
 ROWS = Rows()
 _KINDS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 
 
 def _test_of(bias: Node) -> Node | None:
-    """PyTorch turns a mask of bools into 0 and -inf. Only as a test does it let tiles be skipped."""
+    """PyTorch may turn a mask of bools into 0 and -inf. Only as a test does it let tiles be skipped."""
+    if bias.dtype == BOOL:
+        return bias
     bias = _beneath_float_casts(bias)
     if not isinstance(bias, Apply) or bias.function.name != "where":
         return None
@@ -51,7 +55,6 @@ def _scores(
     names: Names, q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None
 ) -> _Scores:
     require(len(q.axes) == 4 and k.axes[2], "a single key")
-    require(mask is None or mask.node.dtype.is_float, "a mask of bools")
     (batch, heads, length, width), groups = names.shape(q), names.size(k.axes[1])
     q = names.reshaped(q, (batch, groups, heads // groups, length, width))
     b, g, u, i, d = q.axes
@@ -86,6 +89,13 @@ def _attention(
         padded = names.axis(shape[2])
         logsumexp, i = build.pick(logsumexp, names.positions(i, names.index(padded))), padded
     return [result, Value(logsumexp, (b, g + u, i, *[()] * (len(shape) - 3)))]
+
+
+@ROWS.of("kgen.attention")
+def _own_attention(
+    names: Names, q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None, order: Any
+) -> list[Value]:
+    return _attention(names, q, k, v, mask, 0, causal, scale)
 
 
 @ROWS.of("_scaled_dot_product_flash_attention_for_cpu")
@@ -132,31 +142,6 @@ def _attention_backward(
     ]
 
 
-def _backward_in_pytorch(
-    given: Any, q: Any, k: Any, v: Any, result: Any, logsumexp: Any, mask: Any, causal: bool, scale: float | None
-) -> tuple[Any, ...]:
-    """For where its row is refused. It holds the scores."""
-    scale, group = q.shape[-1] ** -0.5 if scale is None else scale, q.shape[1] // k.shape[1]
-    do, o, queries = (x.to(logsumexp.dtype) for x in (given, result, q))
-    keys, values = (x.to(logsumexp.dtype).repeat_interleave(group, 1) for x in (k, v))
-    logits = queries @ keys.mT * scale + (0 if mask is None else mask)
-    p = torch.where(logits == -math.inf, 0, (logits - logsumexp[..., None]).exp())
-    p = p.tril() if causal else p
-    ds = p * (do @ values.mT - (do * o).sum(-1, keepdim=True)) * scale
-    gradients = ds @ keys, *(x.unflatten(1, (-1, group)).sum(2) for x in (ds.mT @ queries, p.mT @ do))
-    return tuple(torch.empty_like(x).copy_(gradient) for x, gradient in zip((q, k, v), gradients, strict=True))
-
-
-_BACKWARD = torch.library.custom_op(
-    "kgen::attention_backward",
-    _backward_in_pytorch,
-    mutates_args=(),
-    schema="(Tensor given, Tensor q, Tensor k, Tensor v, Tensor result, Tensor logsumexp, Tensor? mask, bool causal, "
-    "float? scale) -> (Tensor, Tensor, Tensor)",
-)
-_BACKWARD.register_fake(lambda given, q, k, v, *others: tuple(map(torch.empty_like, (q, k, v))))
-
-
 def _decomposed(operator: Any, *args: Any, **keywords: Any) -> Any:
     """PyTorch's backward operators also take the state of dropout, which the forward one would then have to give."""
     named = dict(zip((x.name for x in operator._schema.arguments), args, strict=False)) | keywords
@@ -166,7 +151,7 @@ def _decomposed(operator: Any, *args: Any, **keywords: Any) -> Any:
     if named["dropout_p"] or q.dim() != 4 or k.shape[2] == 1 or is_shifted or (wanted and wanted[3]):
         return NotImplemented
     rows, mask = named["logsumexp"].flatten(2)[..., : q.shape[2]], named.get("attn_mask", named.get("attn_bias"))
-    gradients = _BACKWARD(args[0], q, k, named["value"], named["out"], rows, mask, causal, named.get("scale"))
+    gradients = BACKWARD(args[0], q, k, named["value"], named["out"], rows, mask, causal, named.get("scale"))
     return (*gradients, None) if wanted else gradients
 
 

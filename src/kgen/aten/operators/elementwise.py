@@ -19,8 +19,8 @@ ROWS = Rows()
 _SAME = "abs neg sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh erf sigmoid silu mish relu floor ceil trunc"
 _FUNCTIONS = {name: name for name in f"{_SAME} fmax fmin hardswish hardsigmoid".split()}
 _FUNCTIONS |= {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
-_FUNCTIONS |= {"round.default": "round", "div.Tensor": "/", "div.Scalar": "/", "bitwise_and": "bit_and"}
-_FUNCTIONS |= {"bitwise_or": "bit_or"}
+_FUNCTIONS |= {"round.default": "round", "div.Tensor": "/", "div.Scalar": "/"}
+_ARITHMETIC = frozenset("add sub mul div neg pow sqrt rsqrt exp log tanh erf sigmoid silu gelu".split())  # noqa: SIM905
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "isnan": "isnan"}
 _LOGIC = {"logical_and": "and", "logical_or": "or", "logical_not": "not", "logical_xor": "!="}
 
@@ -28,8 +28,13 @@ _LOGIC = {"logical_and": "and", "logical_or": "or", "logical_not": "not", "logic
 def mapped(names: Names, formula: Callable[..., Node], *args: Any, dtype: DType | None = None) -> Value:
     """The formula gets tensors and numbers as nodes, converted to `dtype` or else to the result's type."""
     dtype, axes = dtype or names.dtype, names.broadcast([x for x in args if isinstance(x, Value)])
-    nodes = (converted(names.under(x, axes), dtype) if isinstance(x, Value) else number(x, dtype) for x in args)
-    return Value(formula(*nodes), axes)
+
+    def node_of(x: Any) -> Node:
+        if not isinstance(x, Value):
+            return number(x, dtype)
+        return names.under(x, axes) if x.stands_for == dtype else converted(names.under(x, axes), dtype)
+
+    return Value(formula(*map(node_of, args)), axes)
 
 
 def _function(function: str, names: Names, *args: Any) -> Value:
@@ -56,7 +61,18 @@ for _row, _table in ((_function, _FUNCTIONS), (_test, _TESTS), (_logic, _LOGIC))
     ROWS.update({operator: functools.partial(_row, function) for operator, function in _table.items()})
 
 
+def _bitwise(logic: str, names: Names, *args: Any) -> Value:
+    return _logic(logic, names, *args) if names.dtype == BOOL else _function(f"bit_{logic}", names, *args)
+
+
+ROWS.update(bitwise_and=functools.partial(_bitwise, "and"), bitwise_or=functools.partial(_bitwise, "or"))
+
+
 def _sum(function: str, names: Names, x: Any, other: Any, alpha: Any = 1) -> Value:
+    is_tanh = isinstance(x, Value) and isinstance(x.node, Apply) and x.node.function.name == "tanh"
+    if is_tanh and (function, other, alpha) == ("+", 1, 1):  # as GELU is written out. This is cheaper, and exact.
+        two = build.literal(2)
+        return Value(apply("*", two, apply("logistic", apply("*", two, *x.node.args))), x.axes)
     return mapped(names, lambda x, y, a: apply(function, x, y if alpha == 1 else apply("*", a, y)), x, other, alpha)
 
 
@@ -201,3 +217,8 @@ def _range(names: Names, start: Any, end: Any, step: Any = 1, **keywords: Any) -
 @ROWS.of("arange.default")
 def _count(names: Names, end: Any, **keywords: Any) -> Value:
     return Value(names.index(axis := names.axis(names.result.shape[0])), (axis,))
+
+
+def is_arithmetic(operator: Any) -> bool:
+    """Whether it takes floats and gives them, with no use for their rounding."""
+    return getattr(operator, "namespace", "") == "aten" and operator.overloadpacket.__name__ in _ARITHMETIC

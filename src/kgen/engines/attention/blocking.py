@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from kgen.engines import cost
@@ -13,7 +13,7 @@ from kgen.engines.attention.facts import Facts
 from kgen.engines.attention.split import MOST_PARTS
 from kgen.engines.attention.writing import Form
 from kgen.engines.pipeline.layout import Ring, SharedLayout
-from kgen.engines.pipeline.roles import GROUP_ROWS, Roles
+from kgen.engines.pipeline.roles import GROUP_ROWS, MOST_RESIDENT, Roles
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.schedule import YES_NO, KnobKind, Rejection, Request
 from kgen.normal.attention import Scored
@@ -27,7 +27,6 @@ PLACES = ("shared", "registers")
 KNOBS: Mapping[str, KnobKind] = {"tile": 2, "stages": 1, "split": 1, "queries": PLACES, "pingpong": YES_NO}
 SPARE_REGISTERS = 30  # that a consumer needs besides its fragments
 FORMULA_REGISTERS = 12  # and these as well, if the logit is more than a scaled score
-_LONE_REGISTERS = {4: 96, 3: 128, 2: 168, 1: 255}  # that ptxas gives blocks of five warps, by how many share an SM
 _NOTE_BYTES = 16
 
 
@@ -104,12 +103,12 @@ class Blocking(ABC, Generic[Form]):
             return 1
         room = self.layout(store, query_stages=2).bytes
         most = cost.resident_blocks(self.facts.target, self.roles.threads, room, registers=1)
-        return next(count for count, given in _LONE_REGISTERS.items() if count <= most and self.registers + 8 <= given)
+        shared = (replace(self.roles, resident=count) for count in range(min(most, MOST_RESIDENT), 1, -1))
+        return next((roles.resident for roles in shared if self.registers + 8 <= roles.consumer_registers), 1)
 
     def best_layout(self, store: Store) -> SharedLayout:
         """What room is left goes to the next tile's queries, and then to slabs."""
-        resident = self.resident(store)
-        room = self.facts.target.shared_bytes // resident - 1024 * (resident > 1)
+        room = cost.room_of(self.facts.target, self.resident(store))
         query_stages = (1,) if self.holds_queries and self.facts.n > 2 * self.keys else (2, 1)
         options = itertools.product(query_stages, range(self.columns // store.columns, 0, -1))
         return next((x for option in options if (x := self.layout(store, *option)).bytes <= room), self.layout(store))

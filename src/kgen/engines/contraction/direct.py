@@ -178,7 +178,7 @@ def _lines_touched(layout: Layout, width: int, blocking: _Blocking, row_axis: in
 def _terms(facts: Facts, blocking: _Blocking, split: Split, tiles: int, resident: int) -> dict[str, float]:
     target, (m, n, k), (block_m, block_n, block_k) = facts.target, blocking.each, blocking.tile
     steps, blocks = ceil_div(facts.k, block_k * split.total), tiles * split.total
-    per_sm, waves = (ceil_div(blocks, split.usable_sms(target) * each) for each in (1, resident))
+    per_sm, waves = (ceil_div(blocks, cost.usable_sms(target, split.cluster) * each) for each in (1, resident))
     warps = per_sm * blocking.count / target.lanes
     loads = (m * k / blocking.widths[0], n * k / blocking.widths[1])
     lines = sum(

@@ -40,10 +40,6 @@ class Split:
             return f"a cluster has at most {MAX_CLUSTER} blocks, and split is a multiple of it"
         return None
 
-    def usable_sms(self, target: Target) -> int:
-        """A cluster lies within one group of SMs, and large ones leave some of each group idle."""
-        return target.sm_count if self.cluster <= 2 else target.sm_count * 10 // 11
-
     def steps(self, form: Contraction, block_k: int) -> Int:
         return ceil_div(extent_of(form.k), block_k * self.total)
 

@@ -239,7 +239,7 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
     target, multiplier, operands = facts.target, blocking.multiplier, (blocking.a, blocking.b)
     (block_m, block_n, block_k), (m, n, k), warps = blocking.tile, blocking.warp_tile, math.prod(blocking.warps)
     steps, blocks = ceil_div(facts.k, block_k * split.total), tiles * split.total
-    per_sm, waves = (ceil_div(blocks, split.usable_sms(target) * each) for each in (1, resident))
+    per_sm, waves = (ceil_div(blocks, cost.usable_sms(target, split.cluster) * each) for each in (1, resident))
     if op := multiplier.instruction:
         slow = [1 if x.k_major or x.element_bytes in (2, 8) else 16 // x.element_bytes for x in operands]
         fragments = (m * slow[0] + n * slow[1]) * k * blocking.a.element_bytes / 512

@@ -32,7 +32,7 @@ def hop_of(jobs: Int, cluster: int, resident_blocks: int) -> Int:
 
 
 def launch(draft: Draft, name: str, code: PipelineCode, params: Params) -> None:
-    jobs, cluster = code.order.most_jobs, code.roles.cluster
+    jobs, cluster, threads = code.order.most_jobs, code.roles.blocks, code.roles.threads
     draft.require([jobs.at_most(INDEX_LIMIT)])
-    blocks, threads = hop_of(jobs, cluster, code.resident_blocks) * cluster, code.roles.threads
+    blocks = (jobs if code.roles.parts > 1 else hop_of(jobs, cluster, code.resident_blocks)) * cluster
     draft.launch(name, code, params, blocks=blocks, threads=threads, shared_bytes=code.layout.bytes, cluster=cluster)

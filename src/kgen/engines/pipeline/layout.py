@@ -40,19 +40,21 @@ class Ring:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Every ring's stages, then every consumer warp's slabs, then every ring's barriers, then the kernel's own."""
+    """Every ring's stages, then every consumer warp's slabs, then the barriers, then the kernel's own."""
 
     rings: tuple[Ring, ...]
     warps: int
     slabs: int  # for each warp
     slab_bytes: int
     own_bytes: int = 0
+    joins: bool = False  # whether blocks add up their parts of a tile, for which each warp and the block have a barrier
 
     @cached_property
     def _starts(self) -> list[int]:
         stages = [ring.stages * ring.stage_bytes for ring in self.rings]
         barriers = [ring.stages * _BARRIER_BYTES for ring in self.rings for _ in ("full", "empty")]
-        return list(accumulate([*stages, self.warps * self.slabs * self.slab_bytes, *barriers], initial=0))
+        joining = self.joins * (self.warps + 1) * _BARRIER_BYTES
+        return list(accumulate([*stages, self.warps * self.slabs * self.slab_bytes, *barriers, joining], initial=0))
 
     def first_stage(self, ring: Ring) -> int:
         return self._starts[self.rings.index(ring)]
@@ -65,6 +67,10 @@ class SharedLayout:
         """The first of those that say a stage is full, and of those that say it is empty."""
         full = len(self.rings) + 1 + 2 * self.rings.index(ring)
         return self._starts[full], self._starts[full + 1]
+
+    @property
+    def first_joining(self) -> int:
+        return self._starts[-2]
 
     @property
     def first_own(self) -> int:

@@ -29,6 +29,7 @@ class Slot:
     planes: int = 1
     cluster: int = 1  # this many blocks share the tile, and each loads its part of every box for all
     box_rows: int | None = None  # if it is not k-major, and its lines are shorter than they could be
+    only_to_l2: bool = False  # its loads are prefetches
 
     @property
     def line_bytes(self) -> int:
@@ -79,6 +80,12 @@ class Slot:
         """From one wgmma's 32 bytes of k to the next's."""
         return 32 if self.k_major else 16 * self.line_bytes
 
+    def k_offset(self, step: str) -> str:
+        """The bytes from a slot's start to those of its wgmma number `step` along k."""
+        if not self.k_major or self.boxes == 1:
+            return f"{step} * {self.k_step_bytes}"
+        return f"({step} / 4 * {self.box_bytes} + {step} % 4 * 32)"
+
     @property
     def row_step_bytes(self) -> int:
         """From one block of 64 rows to the next."""
@@ -100,6 +107,8 @@ class Slot:
 
     def load(self, tensor_map: str, box: int | str, at: Sequence[str], offsets: Sequence[str] = ()) -> str:
         """`offsets` are those of a tap, for an im2col map."""
+        if self.only_to_l2:
+            return f"tma_prefetch_{len(at)}d({tensor_map}, {{{', '.join(at)}}});"
         to = f"to + {box} * {self.box_bytes}" if isinstance(box, str) else plus("to", box * self.box_bytes)
         arguments = [tensor_map, "barrier", *(f"{{{', '.join(values)}}}" for values in (at, offsets) if values)]
         kind = "im2col" if offsets else "load"
@@ -121,6 +130,7 @@ class TmaLoad:
     # Statements that fill `origin`, which holds `origins` numbers that are the same for all of a tile's steps.
     setup: Sequence[str] = ()
     origins: int = 0
+    prefetches: Sequence[str] = ()  # the body of `prefetch_<slot>(p, tile, k, rank)`, if it is worth having
 
 
 def plus(text: str, amount: int) -> str:

@@ -11,11 +11,13 @@ from kgen.engines.contraction.wgmma.quantised import Way
 from kgen.engines.contraction.wgmma.raw import RawFeed
 from kgen.engines.contraction.wgmma.row_folds import mail_bytes
 from kgen.engines.contraction.wgmma.rows import RowFeed, rounds
+from kgen.engines.cost import room_of
 from kgen.engines.pipeline.layout import Ring, SharedLayout
-from kgen.engines.pipeline.roles import GROUP_ROWS, Roles
+from kgen.engines.pipeline.roles import GROUP_ROWS, MOST_RESIDENT, Roles
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.pipeline.tma import Slot
-from kgen.symbolic import round_up
+from kgen.symbolic import ceil_div, round_up
+from kgen.tables.targets import MAX_CLUSTER, Target
 
 LONGEST_SIDE = 256
 _OTHER_REGISTERS, _OTHER_REGISTERS_GATHERING = 36, 24  # a consumer's, besides its sums and pieces
@@ -33,6 +35,8 @@ class Blocking:
     pingpong: bool
     cluster: int  # blocks along m that share b
     table: int = 0  # the groups that shared memory has room for
+    resident: int = 1  # blocks on an SM
+    joined: int = 1  # blocks of a cluster that add up their parts of k
 
     @property
     def wiring(self) -> Wiring:
@@ -54,6 +58,11 @@ class Blocking:
         return self.tile[1] // (1 + self.abreast)
 
     @property
+    def fold_k(self) -> int:
+        """How much of k the tensor cores sum at a time."""
+        return self.tile[2] if self.arithmetic.fold.overlaps else min(self.tile[2], self.way.depths[0])
+
+    @property
     def products(self) -> int:
         return 2 if self.twin else 1
 
@@ -62,11 +71,12 @@ class Blocking:
         """Where b's twin lies just as more rows of b would, one wgmma takes both."""
         b = self.b
         adjoins = self.wiring.form.b.twin and b.bytes == b.rows * b.block_k * b.dtype.bytes
-        return self.columns * (2 if adjoins and (b.k_major or b.rows % b.line_elements == 0) else 1)
+        return self.columns * (2 if adjoins and (b.boxes == 1 if b.k_major else b.rows % b.line_elements == 0) else 1)
 
     @cached_property
     def roles(self) -> Roles:
         roles = Roles(consumers=self.consumers, pingpong=self.pingpong, abreast=self.abreast, cluster=self.cluster)
+        roles = replace(roles, parts=self.joined, resident=self.resident)
         if not self.gathering:
             return roles
         if self.gathers_rows:
@@ -78,7 +88,7 @@ class Blocking:
     @property
     def rests(self) -> bool:
         """Whether a consumer leaves the tensor cores to the other where its rows all lie past a group's end."""
-        return self.wiring.form.ragged == "m" and (self.roles.stacked > 1 or self.cluster > 1)
+        return self.wiring.form.ragged == "m" and (self.roles.stacked > 1 or self.cluster > 1) and self.joined == 1
 
     @property
     def blocks_m(self) -> int:
@@ -120,8 +130,18 @@ class Blocking:
 
     def layout(self, stages: int, store: Store, slabs: int) -> SharedLayout:
         ring = Ring("ring", self.slots, stages, self.gathering)
-        return SharedLayout(
-            (ring,), self.roles.consumer_warps, slabs, store.slab_bytes, self._mail_bytes + table_bytes(self.table)
+        own_bytes = self._mail_bytes + table_bytes(self.table)
+        return SharedLayout((ring,), self.roles.consumer_warps, slabs, store.slab_bytes, own_bytes, self.joined > 1)
+
+    def room(self, target: Target) -> int:
+        return room_of(target, self.resident)
+
+    @property
+    def joined_bytes(self) -> int:
+        """The most that other blocks send to one's ring."""
+        warps = self.roles.consumer_warps
+        return (
+            ceil_div(warps, self.joined) * (self.joined - 1) * 4 * self.products * self.tile[0] * self.tile[1] // warps
         )
 
     @cached_property
@@ -146,7 +166,14 @@ class Blocking:
         """
         columns = self.blocks_m * self.columns
         is_crowded = columns * self.products > LONGEST_SIDE
-        if store.kind != "tma" or self.pingpong or not self.arithmetic.fold.overlaps or is_crowded:
+        if (
+            store.kind != "tma"
+            or self.pingpong
+            or not self.arithmetic.fold.overlaps
+            or is_crowded
+            or self.joined > 1
+            or self.resident > 1
+        ):
             return 0
         return max(0, min(slabs, columns // store.columns - slabs))
 
@@ -154,6 +181,13 @@ class Blocking:
         (block_m, _, block_k), block_n, rows = self.tile, self.columns, GROUP_ROWS * self.roles.stacked
         if self.consumers > 2 or (self.pingpong and self.consumers != 2) or self.cluster not in (1, 2, 4):
             return "it has 1 or 2 consumers, 2 for pingpong, and clusters of 1, 2 or 4"
+        if self.resident > MOST_RESIDENT or (self.resident > 1 and (self.gathering or self.wiring.form.epilogue.sinks)):
+            return f"up to {MOST_RESIDENT} blocks share an SM, and only if they neither gather nor fuse"
+        is_joinable = self.cluster == 1 and not (self.pingpong or self.gathering or self.wiring.form.ragged == "k")
+        if self.joined > (MAX_CLUSTER if is_joinable else 1):
+            return (
+                f"a cluster adds up to {MAX_CLUSTER} parts, with no shared loads, pingpong, gather or sum over groups"
+            )
         if self.abreast and (self.roles.sharing != 2 or self.tile[1] % 32 or block_n > LONGEST_SIDE):
             return f"a row of over {LONGEST_SIDE} is a multiple of 32 up to twice that, on 2 consumers with no pingpong"
         if (
@@ -166,8 +200,10 @@ class Blocking:
             return f"with an operand in registers, it has tiles of up to {LONGEST_SIDE} columns"
         if self.twin and self.wiring.twin and self.twin.k_major != self.wiring.twin.k_major:
             return "it pairs only operands that are contiguous along the same dimension"
-        if block_k not in self.way.depths:
-            return f"a tile's k is {' or '.join(map(str, self.way.depths))} for these types"
+        if block_k not in (depths := sorted({*self.way.deeper, *self.way.depths}, reverse=True)):
+            return f"a tile's k is {' or '.join(map(str, depths))} for these types"
+        if any(slot.lines > LONGEST_SIDE for slot in self.slots):
+            return f"TMA loads at most {LONGEST_SIDE} lines at a time"
         if self.way.widening and block_m & block_m - 1:
             return "it widens tiles whose rows are a power of two"
         if block_n % (self.b.box_rows or 1):

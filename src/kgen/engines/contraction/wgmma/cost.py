@@ -11,7 +11,7 @@ from kgen.symbolic import ceil_div
 
 _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
 # Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
-_ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 100}, 100
+_ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 80, 3: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
 _PORT_BYTES = 56  # that reach an SM in a cycle
 _COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
@@ -21,7 +21,10 @@ _COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itsel
 def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
     target, kind, (block_m, block_n, block_k) = facts.target, blocking.arithmetic, blocking.tile
     steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
-    waves = ceil_div(jobs, target.sm_count)
+    joined = blocking.joined
+    turns = ceil_div(jobs // joined, cost.resident_clusters(target, joined, blocking.resident))
+    waves = max(turns, ceil_div(jobs, cost.usable_sms(target, joined)))  # the jobs of the busiest SM
+    together, parts = min(waves, blocking.resident), parts // joined  # and now the parts that are stored
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     products = blocking.products * len(kind.transform.products)
     multiplying = waves * steps * 2 * block_m * block_n * block_k * products / rate
@@ -38,8 +41,8 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     # A store that is not contiguous along n splits its index into loops for every element.
     per_element += 12 * (len(blocking.wiring.form.n) > 1 and parts == 1) / store.width
     ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
-    exposed = 1 if blocking.pingpong else waves
-    layout, in_registers = blocking.best_layout(stages, store, target.shared_bytes), kind.transform.in_registers
+    exposed = 1 if blocking.pingpong else turns
+    layout, in_registers = blocking.best_layout(stages, store, blocking.room(target)), kind.transform.in_registers
     splits = in_registers and not blocking.way.widening
     buffered = (layout.slabs + blocking.held_slabs(store, layout.slabs)) * store.slab_bytes * 4 * blocking.roles.sharing
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
@@ -50,7 +53,14 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "launch": 2.5,
         "cluster": 0.3 * (blocking.cluster > 1),
         # With half of shared memory or less, a block can start while the kernel before it ends.
-        "late_start": 0.5 * (2 * layout.bytes > target.shared_bytes or blocking.consumers == 2),
+        "late_start": 0.5 * ((together + 1) * layout.bytes > target.shared_bytes or blocking.roles.trades_registers),
+        "joining": (joined > 1) * turns * 0.4,
+        "joined_blocks": (joined > 2) * waves * joined / 20,
+        "joined_bytes": waves * blocking.joined_bytes / 30e3,
+        # Blocks are not dealt evenly among SMs that have room for several, and least so in large clusters.
+        "crowding": (blocking.resident > 1) * multiplying / together / 4,
+        "crowded_loads": (blocking.resident > 1) * (1 + (joined > 2)) * loaded / together / 400e3,
+        "short_runs": _short_runs_us(blocking, facts),
         "scattered": waves * ending * (bool(stored) and store.kind == "direct" and store.width == 1) / 4,
         "first_step": layout.rings[0].stage_bytes / 60e3,
         "ending": exposed * ending,
@@ -67,11 +77,11 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         * splits
         * (block_m * block_k / 16 + block_m * block_n / 128 + 200)
         / cost.CYCLES_PER_US,
-        "alone_bound": (blocking.consumers == 1) * (multiplying + waves * steps * splits * 0.3),
+        "alone_bound": (blocking.consumers * together == 1) * (multiplying + waves * steps * splits * 0.3),
         "shared_bound": multiplying * (0 if in_registers else 64 / blocking.instruction_n),
         "ending_bound": waves * ending,
-        "latency_bound": waves * steps / (stages - 1) * 0.7,
-        "steps_bound": waves * steps * 0.08,
+        "latency_bound": turns * steps / (stages - 1) * 0.7,
+        "steps_bound": turns * steps * 0.08,
         "cache_bound": loaded / 50e3,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
         # A gathering producer waits for its loads and then cuts them up, with nothing to overlap either.
@@ -81,10 +91,18 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **_sink_terms(blocking, facts, exposed),
         **_group_terms(blocking, waves * steps, stages, max(multiplying, facts.total_bytes / target.bytes_per_us)),
-        **_quantised_terms(blocking, waves * steps),
+        **_quantised_terms(blocking, waves * steps, together),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
+
+
+def _short_runs_us(blocking: Blocking, facts: Facts) -> float:
+    """Memory is slower where a step asks for only a line of each row of an operand that is read once."""
+    slot, layout = max((blocking.a, facts.a), (blocking.b, facts.b), key=lambda pair: pair[1].total_bytes)
+    run_bytes = (slot.block_k if slot.k_major else slot.rows) * slot.dtype.bytes
+    is_broken = run_bytes < layout.pitch_bytes and not blocking.wiring.windows
+    return is_broken * layout.total_bytes / facts.target.bytes_per_us * min(2, 128 / run_bytes) ** 2 / 16
 
 
 def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, float]:
@@ -110,7 +128,7 @@ def _group_terms(blocking: Blocking, steps: int, stages: int, busy_us: float) ->
     return port | {"rows_bound": steps * cycles / cost.CYCLES_PER_US}
 
 
-def _quantised_terms(blocking: Blocking, steps: int) -> dict[str, float]:
+def _quantised_terms(blocking: Blocking, steps: int, together: int) -> dict[str, float]:
     """The consumers' own instructions in the main loop. `steps` are those of one SM."""
     (block_m, block_n, block_k), widening, scaling = blocking.tile, blocking.way.widening, blocking.way.scaling
     if not widening and not scaling:
@@ -118,9 +136,9 @@ def _quantised_terms(blocking: Blocking, steps: int) -> dict[str, float]:
     instructions = block_m * widening.instructions(block_k) if widening else 0
     if scaling:
         instructions += block_m * (block_n + _COLUMN_SCALE_INSTRUCTIONS * scaling.column_scales(block_n))
-    cycles = instructions / _ISSUED_PER_CYCLE[blocking.roles.sharing] + _STEP_CYCLES
+    cycles = instructions / _ISSUED_PER_CYCLE[min(3, blocking.roles.sharing * together)] + _STEP_CYCLES / together
     if widening and widening.run < LONGEST_RUN and block_n <= 64:
-        cycles = max(cycles, _CACHE_CYCLES)
+        cycles = max(cycles, _CACHE_CYCLES / together)
     return {"quantised_bound": steps * cycles / cost.CYCLES_PER_US}
 
 

@@ -18,17 +18,23 @@ from kgen.engines.contraction.wgmma.lowering import lower
 from kgen.engines.contraction.wgmma.quantised import QUANTISED_LOADERS, Way, quantised_ways
 from kgen.engines.contraction.wgmma.rows import with_rows_gathered
 from kgen.engines.contraction.wgmma.sinks import sinks_refusal, store_of
-from kgen.engines.schedule import YES_NO, Candidate, Engine, Knobs, Rejection, Request
+from kgen.engines.pipeline.roles import MOST_RESIDENT
+from kgen.engines.schedule import YES_NO, Candidate, Engine, KnobKind, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
 from kgen.normal.loops import Access
 from kgen.symbolic import ceil_div, round_up
+from kgen.tables.targets import MAX_CLUSTER, Target
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _PAIRED_WIDTHS = tuple(range(16, LONGEST_SIDE // 2 + 1, 16))
 _STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
 _MOST_ROWS_WITH_NO_COPY = 256  # of activations, for which widened weights never go to memory if they need not
+_STREAMING_ROWS = 128  # of one operand, up to which memory sets the pace
+_DEEPEST_STEP = 600  # lines of 128 bytes, so that three stages fit
+_MOST_SHARED_SUMS = 4096  # of a tile, up to which blocks gain from sharing an SM
+_LONG_SUM = 24  # steps
 _STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
 
 
@@ -46,7 +52,12 @@ def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))
     sizes = [(m, n) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
     # With few columns, a shallow step is over before the next one's factors have come.
-    return [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]
+    tiles = [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]
+    streams = min(facts.m, facts.n) <= _STREAMING_ROWS
+    deep = [(m, n, depth) for m, n in sizes for depth in way.deeper if streams and 3 * depth <= facts.k]
+    if way.widening:
+        return tiles + [tile for tile in deep if tile[1] <= 16]
+    return tiles + [tile for tile in deep if (tile[0] + tile[1]) * tile[2] <= _DEEPEST_STEP * way.depths[0]]
 
 
 def _tiles_of_whole_rows(
@@ -75,7 +86,13 @@ def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Block
             )
             for count, cluster in itertools.product(consumers, clusters):
                 tiles = facts.tiles(tile[0] * cluster, tile[1]) * cluster
-                yield Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster, table=table), tiles
+                alone = Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster, table=table)
+                is_small = tile[0] * tile[1] <= _MOST_SHARED_SUMS * (1 + bool(way.widening))
+                may_share = is_small and pingpong == "no" and cluster == 1 and "tile" not in request.pins
+                crowds = (replace(alone, resident=x) for x in range(2, MOST_RESIDENT + 1) if may_share)
+                fitting = itertools.takewhile(lambda crowd: not crowd.refusal(), crowds)
+                for resident in request.options("resident", [1, *(crowd.resident for crowd in fitting)]):
+                    yield replace(alone, resident=resident), tiles
 
 
 def _splits(tiles: int, steps: int, sms: int) -> list[int]:
@@ -89,6 +106,19 @@ def _splits(tiles: int, steps: int, sms: int) -> list[int]:
     fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in range(1, 9))
     totals = sorted({without_empty_parts(total, steps) for total in fills if total > 1})
     return [1, *sorted((total for total in totals if length(total) < length(1)), key=length)[:2]]
+
+
+def _joined_splits(tiles: int, steps: int, target: Target, resident: int) -> list[int]:
+    """Those that a cluster can add up: in two, and the two that fill the chip best."""
+
+    def length(total: int) -> int:
+        return ceil_div(tiles * total, cost.usable_sms(target, total)) * ceil_div(steps, total)
+
+    totals = {without_empty_parts(total, steps) for total in range(2, min(MAX_CLUSTER, steps // 2) + 1)}
+    # Blocks that share an SM start one by one as others end, so they may come in two rounds.
+    fitting = (x for x in totals if tiles <= cost.resident_clusters(target, x, resident) * min(2, resident))
+    useful = sorted((x for x in fitting if length(x) <= length(1)), key=lambda total: (length(total), total))
+    return sorted({*useful[:2], *({2} & {*useful})})
 
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:
@@ -174,41 +204,65 @@ def _candidates(
         "consumers": blocking.consumers,
         "pingpong": YES_NO[blocking.pingpong],
         "cluster": blocking.cluster,
+        "resident": blocking.resident,
         "swap": swap,
         **blocking.wiring.knobs,
     }
     if reason := blocking.refusal():
         yield Rejection(shape, reason)
         return
-    available = facts.target.shared_bytes
-    form = blocking.wiring.form
-    splits = [1] if form.epilogue.sinks else _splits(tiles, ceil_div(facts.k, blocking.tile[2]), facts.target.sm_count)
-    for parts in request.options("split", splits):
-        store = store_of(form, facts, request, blocking.columns, parts)
-        unfit = sinks_refusal(form, facts, blocking.tile[1], parts, swapped=swap == "yes")
-        # A block that has only one tile, and a small one, is bound by how much it can have in flight.
-        steps = ceil_div(facts.k, blocking.tile[2] * parts)
-        deepest = max(_STAGES, min(steps, 2 * _STAGES)) if tiles * parts <= facts.target.sm_count else _STAGES
-        fitting = (x for x in range(deepest, 2, -1) if blocking.least_layout(x, store).bytes <= available)
-        for stages in request.options("stages", sorted({(most := next(fitting, 2)), min(most, _STAGES)})):
-            knobs: Knobs = {**shape, "stages": stages, "split": parts}
-            if unfit:
-                yield Rejection(knobs, unfit)
-            elif stages < 2:
-                yield Rejection(knobs, "its ring has at least 2 stages")
-            elif (needed := blocking.least_layout(stages, store).bytes) > available:
-                yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
-            else:
-                terms = terms_of(blocking, facts, store, stages, parts, tiles)
-                yield cost.candidate(
-                    "im2col" if blocking.wiring.windows else "wgmma",
-                    knobs,
-                    terms,
-                    functools.partial(lower, blocking, facts, store, stages, parts),
-                )
+    form, sms, steps = blocking.wiring.form, facts.target.sm_count, ceil_div(facts.k, blocking.tile[2])
+    for combine in request.options("combine", _COMBINES[: 1 if "tile" in request.pins else 2]):
+        if combine == "launch":
+            splits = (
+                [1]
+                if form.epilogue.sinks or (blocking.resident > 1 and steps < _LONG_SUM)
+                else _splits(tiles, steps, sms)
+            )
+        else:
+            is_joinable = not form.epilogue.sinks and not replace(blocking, joined=2).refusal()
+            splits = _joined_splits(tiles, steps, facts.target, blocking.resident) if is_joinable else []
+        for parts in request.options("split", splits):
+            joined = replace(blocking, joined=parts) if combine == "cluster" else blocking
+            yield from _staged(joined, tiles, parts, facts, request, {**shape, "split": parts, "combine": combine})
 
 
-_KNOBS = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1}
+def _staged(
+    blocking: Blocking, tiles: int, parts: int, facts: Facts, request: Request, shape: Knobs
+) -> Iterator[Candidate | Rejection]:
+    form, available, stored_parts = blocking.wiring.form, blocking.room(facts.target), parts // blocking.joined
+    store = store_of(form, facts, request, blocking.columns, stored_parts)
+    unfit = sinks_refusal(form, facts, blocking.tile[1], parts, swapped=shape["swap"] == "yes")
+    if form.groups and not form.ragged and stored_parts > 1:
+        unfit = "only a cluster adds up parts for rows that are not sorted by group"
+    unfit = unfit or (blocking.refusal() if blocking.joined > 1 else None)
+    # A block that has only one tile, and a small one, is bound by how much it can have in flight.
+    steps = ceil_div(facts.k, blocking.tile[2] * parts)
+    deepest = max(_STAGES, min(steps, 2 * _STAGES)) if tiles * parts <= facts.target.sm_count else _STAGES
+    fixed, one = (blocking.least_layout(stages, store).bytes for stages in (0, 1))
+    most = max(2, min(deepest, (available - fixed) // (one - fixed)))
+    for stages in request.options("stages", sorted({most, min(most, _STAGES)})):
+        knobs: Knobs = {**shape, "stages": stages}
+        layout = blocking.least_layout(stages, store)
+        if unfit:
+            yield Rejection(knobs, unfit)
+        elif stages < 2:
+            yield Rejection(knobs, "its ring has at least 2 stages")
+        elif layout.bytes > available:
+            yield Rejection(knobs, f"it needs {layout.bytes} bytes of shared memory, and there are {available}")
+        elif blocking.joined_bytes > layout.first_slab:
+            yield Rejection(knobs, "its ring is too small for the sums that the other blocks send")
+        else:
+            yield cost.candidate(
+                "im2col" if blocking.wiring.windows else "wgmma",
+                knobs,
+                terms_of(blocking, facts, store, stages, parts, tiles),
+                functools.partial(lower, blocking, facts, store, stages, parts),
+            )
+
+
+_COMBINES = ("launch", "cluster")
+_KNOBS: dict[str, KnobKind] = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1, "resident": 1, "combine": _COMBINES}
 ENGINE = Engine(
     "wgmma",
     {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "gather": YES_NO, "loader": (*LOADERS, *QUANTISED_LOADERS)},

@@ -96,11 +96,13 @@ class MatrixFeed:
             outer = [
                 " + ".join(index if by == "1" else f"{index} * {by}" for index, by in zip(outer, strides, strict=True))
             ]
+        # A copy is still being written when the kernel starts.
+        prefetches = [] if self.pack_bytes else lines + replace(slot, only_to_l2=True).loads(name, "k", outer)
         lines += slot.loads(name, "k", outer)
         for start in range(slot.rows, whole.planes // slot.planes * slot.rows, slot.rows):
             further = replace(slot, row=plus(slot.row, start))
             lines += [f"to += {slot.loaded_bytes};", *further.loads(name, "k", outer)]
-        return TmaLoad(whole, name, lines)
+        return TmaLoad(whole, name, lines, prefetches=prefetches)
 
 
 def batch_coordinates(params: Params, batch: Group, wanted: Group) -> tuple[list[str], list[str]]:

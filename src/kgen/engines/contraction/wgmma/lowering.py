@@ -25,6 +25,8 @@ from kgen.normal.loops import extent_of
 from kgen.symbolic import ONE, ceil_div
 from kgen.tables.matrix import WarpgroupInstruction
 
+_HEAD_START_BYTES = 32 << 10  # for an SM. More would hold up the first real loads, where a block does not start early.
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Code(PipelineCode):
@@ -34,6 +36,8 @@ class _Code(PipelineCode):
     gathers: list[Gather]
     rows: RowGather | None
     lag: int
+    fold_k: int
+    head_steps: int  # that are prefetched while the previous kernel ends
     steps: str  # of every tile, unless there is a walk
     walk: WalkCode | None
     may_be_empty: bool  # a tile may have no steps
@@ -75,12 +79,23 @@ def _order(draft: Draft, params: Params, blocking: Blocking, parts: int) -> Tile
     return chosen_order(draft, params, form.groups, order) if form.groups else order
 
 
+def _head_steps(blocking: Blocking, loads: list[TmaLoad]) -> int:
+    step_bytes = sum(load.slot.loaded_bytes for load in loads if load.prefetches)
+    if blocking.wiring.form.groups or blocking.wiring.windows or not step_bytes:
+        return 0
+    return ceil_div(_HEAD_START_BYTES * min(2, blocking.resident), step_bytes * blocking.resident)
+
+
 def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, draft: Draft) -> None:
     wiring, form, (block_m, block_n, block_k) = blocking.wiring, blocking.wiring.form, blocking.tile
     transform, takers = blocking.arithmetic.transform, further_sinks(form)
     begin(draft, form, "_".join([*(taker.label for taker in takers), transform.label]), blocking.tile, parts * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
-    sums, layout = destination(draft, form, parts), blocking.best_layout(stages, store, facts.target.shared_bytes)
+    stored_parts = parts // blocking.joined
+    sums, layout = (
+        destination(draft, form, stored_parts),
+        blocking.best_layout(stages, store, blocking.room(facts.target)),
+    )
     widening, scaling = blocking.way.widening, blocking.way.scaling
     scales = [*scaling.rows.accesses, *scaling.columns.accesses] if scaling else []
     rows_read = [feed.access for feed in wiring.feeds if isinstance(feed, RowFeed)]
@@ -96,20 +111,24 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
     walk = wiring.walk.lower(params, parts) if wiring.walk else None
     stored = store_code(draft, params, form, facts, store, blocking.held_slabs(store, layout.slabs))
     ending = functools.reduce(lambda left, taker: taker.leaves(left), takers, sums)
+    loads = [feed for feed in feeds if isinstance(feed, TmaLoad)]
     code = _Code(
+        resident_blocks=blocking.resident,
+        head_steps=_head_steps(blocking, loads),
         tile=(block_m, blocking.columns),
         roles=blocking.roles,
         layout=layout,
         a=blocking.a,
         b=blocking.b,
-        loads=[feed for feed in feeds if isinstance(feed, TmaLoad)],
+        loads=loads,
         gathers=[feed for feed in feeds if isinstance(feed, Gather)],
         rows=next((feed for feed in feeds if isinstance(feed, RowGather)), None),
         lag=lag(stages),
+        fold_k=blocking.fold_k,
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
         walk=walk,
         may_be_empty=walk.may_be_empty if walk else bool(form.groups),
-        order=_order(draft, params, blocking, parts),
+        order=_order(draft, params, blocking, stored_parts),
         is_grouped=bool(form.groups),
         ragged=form.ragged,
         rests=blocking.rests,
@@ -122,7 +141,7 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
         sinks=[stored, *(taker.lower(draft, params, store, block_n) for taker in takers)],
         finisher=finisher(draft, params, ending, store.width, stores=store.kind != "tma"),
         widening=widening.lower(draft, params, blocking.blocks_m, block_k, parts) if widening else None,
-        scaling=scaling.lower(draft, params, blocking.columns, block_k) if scaling else None,
+        scaling=scaling.lower(draft, params, blocking.columns, blocking.fold_k) if scaling else None,
     )
     launch(draft, "wgmma", code, params)
-    combine(draft, form, sums, parts)
+    combine(draft, form, sums, stored_parts)

@@ -27,6 +27,17 @@ class Way:
         return tuple(depth for depth in self.arithmetic.depths if not self.scaling or depth <= self.scaling.run)
 
     @property
+    def deeper(self) -> tuple[int, ...]:
+        """Steps of several lines. Memory is quicker when more of a row is asked for at once."""
+        wiring, deepest = self.wiring, self.arithmetic.depths[0]
+        if wiring.depth or wiring.windows or wiring.form.ragged == "k" or deepest not in self.depths:
+            return ()
+        if self.widening:
+            return () if self.scaling else (2 * deepest,)
+        is_plain = self.arithmetic.transform is PLAIN and any(feed.k_major for feed in wiring.feeds)
+        return (2 * deepest, 4 * deepest) if is_plain else ()
+
+    @property
     def least_columns(self) -> int:
         """wgmma can take 8, which spares TMA the zeros that it fills a tile with, slowly, beyond a few rows of x."""
         return 8 if self.widening and self.wiring.b.k_major and not self.wiring.form.epilogue.row_folds else 16

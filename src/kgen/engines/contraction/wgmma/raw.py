@@ -67,8 +67,11 @@ class RawFeed:
         lines, outer = batch_coordinates(params, self.batch, tuple(loop for axis in others[1:] for loop in axis))
         row, k = (x if per == 1 else f"{x} / {per}" for x, per in zip(("tile.m", "k"), self._per_unit, strict=True))
         first, second = (k, row) if self.k_major else (row, k)
-        lines += [slot.load(name, i, [plus(first, i * slot.line_elements), second, *outer]) for i in range(slot.boxes)]
-        return TmaLoad(slot, name, lines)
+        loads, prefetches = (
+            [x.load(name, i, [plus(first, i * slot.line_elements), second, *outer]) for i in range(slot.boxes)]
+            for x in (slot, replace(slot, only_to_l2=True))
+        )
+        return TmaLoad(slot, name, lines + loads, prefetches=lines + prefetches)
 
 
 def raw_feed(access: Access, groups: tuple[Group, Group, Group], holds: Assume, values: Values) -> RawFeed | None:

@@ -46,8 +46,6 @@ def further_sinks(form: Contraction) -> list[Taker]:
 def sinks_refusal(form: Contraction, facts: Facts, block_n: int, parts: int, swapped: bool) -> str | None:
     if form.epilogue.sinks and parts > 1:
         return "it fuses only where k is not split"
-    if form.groups and not form.ragged and parts > 1:
-        return "it splits k only for rows that are sorted by group"
     return next(filter(None, (taker.refusal(facts, block_n, swapped) for taker in further_sinks(form))), None)
 
 
