@@ -200,3 +200,10 @@ def test_a_gradient_is_known_by_its_graph_and_not_by_its_name():
         "kernel k_grad { x: f32[n]; dy: f32[n]; let y = x * x; out dx: f32[n] = y + dy; size n=2 }"
     ).problems
     assert origin(other.program) is None
+
+
+def test_weights_of_an_odd_width_stay_in_registers():
+    (problem,) = load_text(attention("b=1, i=384, j=384, g=4, u=1, d=64, e=64")).problems
+    pins = {"engine": "weighted", "tile": (128, 96)}
+    choice = choose(gradient(problem.program), problem.sizes, DEFAULT_TARGET, pins, tuned=False)
+    assert compile_instance(choice.parts[2].instance).spill_bytes == 0

@@ -126,6 +126,41 @@ def test_attention_is_trained_on_kgens_kernels(kind, caplog, monkeypatch):
     assert ["PyTorch" in line for line in said(caplog)] == [kind == "refused"] * 2
 
 
+def test_a_mask_is_worked_out_in_each_attention_and_never_stored(monkeypatch):
+    """PyTorch has no fused kernel for the second mask, which is expanded along the keys."""
+
+    def layers(q, k, v):
+        at, attend = torch.arange(6), torch.nn.functional.scaled_dot_product_attention
+        keep = (at[None] <= at[:, None]) & (at[None] > at[:, None] - 3)
+        for mask in (keep, (at[:, None] >= 1).expand(6, 6), keep):
+            q = attend(q, k, v, mask).atan()  # PyTorch runs this one, and so each layer is a kernel
+        return q
+
+    calls, inputs = spy(monkeypatch, building.Builder, "built"), torch.randn(3, 1, 2, 6, 8)
+    assert_near(compiled(layers)(*inputs), layers(*inputs))
+    stretches = [step for step in calls[0][1] if isinstance(step, Stretch)]
+    assert [(len(x.inputs), len(x.outputs)) for x in stretches] == [(3, 1)] * 3
+
+
+def test_a_formula_in_16_bits_is_rounded_once():
+    def gelu(x):
+        return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+    x = torch.linspace(-4, 4, 257).bfloat16()
+    torch.testing.assert_close(compiled(gelu)(x).double(), gelu(x.double()), rtol=2**-8, atol=0)
+
+
+def test_a_concat_that_several_products_read_is_stored_once(monkeypatch):
+    def both(parts, w):
+        whole = torch.cat([(x * 2).flatten(1) for x in parts], 1)
+        return whole @ w, whole.sum(0)
+
+    calls, inputs = spy(monkeypatch, building.Builder, "built"), (list(torch.randn(3, 5, 2, 4)), torch.randn(24, 6))
+    for pair in zip(compiled(both)(*inputs), both(*inputs), strict=True):
+        assert_near(*pair)
+    assert [len(step.outputs) for step in calls[0][1]] == [1, 2]
+
+
 def by_the_reference(steps):
     from test_aten import evaluated
 

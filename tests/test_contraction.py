@@ -1,7 +1,7 @@
 """Each matmul engine, in each layout and with each of its options."""
 
 import pytest
-from support import check
+from support import check, choices
 
 LAYOUTS = [("m, k", "n, k"), ("m, k", "k, n"), ("k, m", "n, k"), ("k, m", "k, n")]
 
@@ -64,10 +64,25 @@ def test_wgmma_takes_every_layout(device, types, math, depth, layout):
         "tile=256x48x32, stages=4",
         "tile=64x16x16, consumers=1, swap=yes",
         "tile=64x64x64, split=3, stages=2",
+        "tile=128x64x32, split=3, combine=cluster",
+        "tile=64x16x16, split=8, combine=cluster, swap=yes, resident=4",
+        "tile=128x32x64, split=1, resident=2",
     ],
 )
 def test_wgmma_schedules(device, schedule):
     check(device, linear(f"engine=wgmma, {schedule}"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize(("types", "math"), [("bf16 bf16 bf16", ""), ("f8e4m3 f8e4m3 f32", "fp8")])
+def test_a_step_of_several_lines(device, types, math, layout):
+    size, schedule = "b=1, m=72, n=48, k=1104", "engine=wgmma, tile=64x32x256, stages=2, split=1"
+    check(device, linear(schedule, types, layout, size, math), edges=False)
+
+
+def test_a_cluster_adds_up_a_split_with_no_second_launch():
+    ((_, choice),) = choices(linear("engine=wgmma, tile=64x64x64, split=3, combine=cluster"))
+    assert [launch.cluster for launch in choice.plan.launches] == [3]
 
 
 @pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]])

@@ -62,6 +62,16 @@ def test_a_split_with_an_epilogue_at_its_edges(device):
     assert launches(choice) == ["wgmma", "combine"]
 
 
+@pytest.mark.parametrize(
+    ("layout", "tile"), [("[n, (kg, ki)]", "64x8x512"), ("[(kg, ki), n]", "128x8x128")], ids=["deep", "along n"]
+)
+def test_a_split_that_a_cluster_adds_up(device, layout, tile):
+    schedule, size = f"loader=widen, tile={tile}, split=2, combine=cluster, resident=2", "m=3, n=160, kg=11, ki=128"
+    text = linear("bf16", f"w: u4{layout}; {GROUPED}", "matmul(x, T((w - zero) * scale))", schedule, size)
+    (choice,) = check(device, text, edges=False)
+    assert launches(choice) == ["wgmma"]
+
+
 def test_a_gated_product_of_a_turned_x(device):
     tensors = f"w: u4[n, (kg, ki)]; up: s4[n, (kg, ki)]; {GROUPED}"
     value = "silu(matmul(x, T((w - zero) * scale))) * matmul(x, T(up * scale))"
@@ -87,7 +97,9 @@ BLOCKS = """kernel blocks {{
 
 
 @pytest.mark.parametrize(
-    "schedule", ["tile=128x192x128, swap=no, split=1", "tile=64x16x128, swap=yes, split=2"], ids=["wide", "swapped"]
+    "schedule",
+    ["tile=128x192x128, swap=no, split=1", "tile=64x16x128, swap=yes, split=2", "tile=64x16x256, swap=yes, split=1"],
+    ids=["wide", "swapped", "deep"],
 )
 def test_block_scales_with_partial_last_blocks(device, schedule):
     text = BLOCKS.format(f"m=40, n=200, k=320, nb=2, kb=3\n schedule engine=wgmma, loader=scale, stages=2, {schedule}")

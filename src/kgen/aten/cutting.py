@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from kgen.aten.kernels import Stretch, stretch_of
 from kgen.aten.lowering import FxNode, Lowering, is_plain, is_pure, is_symbolic, is_view, maker, readers, results_of
-from kgen.aten.masks import repeat_masks
+from kgen.aten.masks import is_in_mask, repeat_masks
 from kgen.aten.operators import COLLECTIVE_ROWS, row_of
 from kgen.aten.placing import put_channels_last
 from kgen.aten.values import is_dense, require
@@ -60,12 +60,21 @@ def steps_of(graph: Any) -> list[Step]:
     for node, refusal in refusals.items():
         if refusal is None:
             pending[node] = None
+            if _is_shared_concat(node):
+                steps += _kernels(list(pending))
+                pending.clear()
             continue
         if not is_pure(node) or any(maker(x) in pending for x in node.all_input_nodes):
             steps += _kernels(list(pending))
             pending.clear()
         steps.append(Fallback(node, refusal))
     return [*steps, *_kernels(list(pending))]
+
+
+def _is_shared_concat(node: FxNode) -> bool:
+    """It is better stored than put together again by each product and reduction that reads it."""
+    is_concat = node.target is torch.ops.aten.cat.default
+    return is_concat and sum(row_of(reader.target) in COLLECTIVE_ROWS for reader in readers(node)) > 1
 
 
 def _tidy(graph: Any) -> None:
@@ -146,7 +155,8 @@ def _narrowest(operators: Sequence[FxNode], most: int) -> int:
         kept = (x.meta["val"] for node in inside for x in results_of(node) if not inside >= set(readers(x)))
         return sum(tensor.numel() * tensor.itemsize for tensor in kept)
 
-    return min(range(most, most // 3, -1), key=lambda count: (crossing_bytes(count), following(count)))
+    counts = range(most, most // 3, -1)
+    return min(counts, key=lambda count: (is_in_mask(operators[count - 1]), crossing_bytes(count), following(count)))
 
 
 def _written(operators: Sequence[FxNode]) -> Iterator[Step]:

@@ -4,24 +4,44 @@ A model makes its mask once, for all layers. Stored, it would be read for every 
 nothing in a tile that it leaves empty or full.
 """
 
+from collections.abc import Iterator
 from typing import Any
+
+from torch.utils.checkpoint import CheckpointPolicy
 
 from kgen.aten.lowering import FxNode, is_plain
 from kgen.aten.operators import COLLECTIVE_ROWS, attention, row_of
 
 _MOST_COPIED = 40
+_IS_COPY = "kgen_mask"
 
 
 def repeat_masks(graph: Any) -> None:
-    for node in [x for x in graph.nodes if row_of(x.target) in attention.ROWS.values()]:
+    for node, mask, sources in list(_masks(graph)):
+        copies: dict[FxNode, FxNode] = {}
+        with graph.inserting_before(node):
+            for source in sorted(sources):
+                copies[source] = graph.node_copy(source, lambda x, copies=copies: copies.get(x, x))
+                copies[source].meta[_IS_COPY] = True
+        node.replace_input_with(mask, copies[mask])
+
+
+def is_in_mask(node: FxNode) -> bool:
+    return _IS_COPY in node.meta
+
+
+def never_save_masks(joint: Any) -> None:
+    """The backward pass then has the arithmetic too."""
+    for _, _, sources in _masks(joint):
+        for source in sources:
+            source.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def _masks(graph: Any) -> Iterator[tuple[FxNode, FxNode, set[FxNode]]]:
+    for node in (x for x in graph.nodes if row_of(x.target) in attention.ROWS.values()):
         for mask in node.all_input_nodes:
-            if len(sources := _sources(mask)) > _MOST_COPIED:
-                continue
-            copies: dict[FxNode, FxNode] = {}
-            with graph.inserting_before(node):
-                for source in sorted(sources):
-                    copies[source] = graph.node_copy(source, lambda x, copies=copies: copies.get(x, x))
-            node.replace_input_with(mask, copies.get(mask, mask))
+            if 0 < len(sources := _sources(mask)) <= _MOST_COPIED:
+                yield node, mask, sources
 
 
 def _sources(mask: FxNode) -> set[FxNode]:

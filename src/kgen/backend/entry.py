@@ -16,6 +16,7 @@ from kgen.aten.attending import keep_attention_whole
 from kgen.aten.cutting import Fallback, Step, device_of, steps_of
 from kgen.aten.kernels import Stretch
 from kgen.aten.lowering import is_symbolic, specialised
+from kgen.aten.masks import never_save_masks
 from kgen.aten.operators import decompositions
 from kgen.backend.building import Builder, Options
 from kgen.backend.running import assembled
@@ -36,10 +37,15 @@ def compile_graph(
     backend = aot_autograd(
         fw_compiler=lambda graph, _: _compiled(graph, settings),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partitioned,
     )
     keep_attention_whole(module)
     return backend(module, example_inputs)
+
+
+def _partitioned(joint: Any, *args: Any, **keywords: Any) -> Any:
+    never_save_masks(joint.graph)
+    return min_cut_rematerialization_partition(joint, *args, **keywords)
 
 
 def _options(given: Mapping[str, Any]) -> Options:

@@ -13,6 +13,7 @@ from kgen.model.graph import Dims, Node
 from kgen.tables.dtypes import S32, S64
 
 ROWS = Rows()
+_MOST_STACKED = 4  # each element of the result reads all the parts
 
 
 def place_of(x: Value, dim: int) -> int:
@@ -108,11 +109,22 @@ def _pad(names: Names, x: Value, pad: Sequence[int], value: Any = 0) -> Value:
     return x
 
 
+def _stacked(names: Names, tensors: Sequence[Value], place: int) -> Value:
+    """Equal parts keep the factors of their axis, which a concat would find again by dividing."""
+    axes, part = names.broadcast(tensors), names.dim(len(tensors))
+    *others, node = (converted(names.under(x, axes), names.dtype) for x in tensors)
+    for position, other in enumerate(others):
+        node = apply("where", whole("==", build.index(part), position), other, node)
+    return Value(node, with_axis(axes, place, (part, *axes[place])))
+
+
 @ROWS.of("cat")
 def _concatenate(names: Names, tensors: Sequence[Value], dim: int = 0) -> Value:
     if len(tensors) == 1:
         return tensors[0]
     place = place_of(tensors[0], dim)
+    if len(tensors) <= _MOST_STACKED and tensors[0].axes[place][1:] and len(set(map(names.shape, tensors))) == 1:
+        return _stacked(names, tensors, place)
     axes = names.broadcast([Value(x.node, with_axis(x.axes, place, ())) for x in tensors])
     parts = tuple(names.single(names.apart(x.axes[place], joined(axes))) for x in tensors)
     nodes = [

@@ -262,7 +262,15 @@ def _staged(
 
 
 _COMBINES = ("launch", "cluster")
-_KNOBS: dict[str, KnobKind] = {"tile": 3, "consumers": 1, "cluster": 1, "stages": 1, "split": 1, "resident": 1, "combine": _COMBINES}
+_KNOBS: dict[str, KnobKind] = {
+    "tile": 3,
+    "consumers": 1,
+    "cluster": 1,
+    "stages": 1,
+    "split": 1,
+    "resident": 1,
+    "combine": _COMBINES,
+}
 ENGINE = Engine(
     "wgmma",
     {**_KNOBS, "pingpong": YES_NO, "swap": YES_NO, "gather": YES_NO, "loader": (*LOADERS, *QUANTISED_LOADERS)},
