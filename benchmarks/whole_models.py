@@ -46,6 +46,7 @@ OTHERS = [*((name, 8) for name in OTHER_TRANSFORMERS.split()), *((name, 64) for 
 SHALLOW = dict.fromkeys(
     ["num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"], 4
 )
+SHORT = {"clip": 64, "mamba": 32}  # tokens: CLIP takes no more, and Mamba is traced token by token
 TINY = {
     **dict.fromkeys([*SHALLOW, "num_key_value_heads", "num_conv_pos_embedding_groups", "time_step_rank"], 2),
     **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads"], 4),
@@ -96,7 +97,7 @@ def other_transformer(name, batch, is_tiny):
         settings = {key: x for key, x in (TINY if is_tiny else SHALLOW).items() if config.to_dict().get(key)}
         return type(config)(**settings, **more)
 
-    config, length = transformers.AutoConfig.for_model(name), 12 if is_tiny else 64 if name == "clip" else 384
+    config, length = transformers.AutoConfig.for_model(name), 12 if is_tiny else SHORT.get(name, 384)
     parts = {part: configured(getattr(config, part)).to_dict() for part in config.sub_configs}
     config = configured(config, **parts, use_cache=False)
     ids = torch.randint(3, config.get_text_config().vocab_size, (batch, length))
@@ -124,6 +125,15 @@ def model_and_inputs(name, batch, is_tiny=False):
     settings, width = OTHER_TIMM[name] if is_tiny else ({}, 224)
     image = torch.randn(batch, 3, width, width).to(memory_format=torch.channels_last)
     return timm.create_model(name, **settings).to(memory_format=torch.channels_last), {"x": image}
+
+
+@torch.no_grad()
+def liven(model, inputs):
+    """A weight that starts as 0 would hide all that comes before it, and so would a BatchNorm that has seen no data."""
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0 if parameter.any() else 0.1)
+    if "x" in inputs:
+        torch.optim.swa_utils.update_bn([torch.randn(32, *inputs["x"].shape[1:])], model)
 
 
 def with_floats(inputs, dtype):
@@ -176,6 +186,7 @@ def prepare(sides, name, batch):
     begin()
     with torch.device("cuda"):
         model, inputs = model_and_inputs(name, batch)
+        liven(model, inputs)
     step = trained if name == TRAINING else inferred
     model, inputs = model.train(name == TRAINING).bfloat16(), with_floats(inputs, torch.bfloat16)
     expected = step(wide := copy.deepcopy(model).float(), wide, with_floats(inputs, torch.float32))
@@ -191,11 +202,7 @@ def prepare(sides, name, batch):
 def check(name, batch):
     begin()
     model, inputs = model_and_inputs(name, batch, is_tiny=True)
-    # A weight that starts as 0 would hide all that comes before it, and so would a BatchNorm that has seen no data.
-    for parameter in model.parameters():
-        parameter.add_(torch.randn_like(parameter), alpha=0 if parameter.any() else 0.1)
-    if name in OTHER_TIMM:
-        torch.optim.swa_utils.update_bn([torch.randn(32, *inputs["x"].shape[1:])], model)
+    liven(model, inputs)
     if name == "mixtral":  # in any other type, `transformers` compiles its experts as an operator of its own
         model = model.bfloat16()
     expected = result(model.eval(), inputs)

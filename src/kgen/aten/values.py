@@ -11,7 +11,7 @@ import torch
 
 from kgen.errors import Unsupported
 from kgen.model import build
-from kgen.model.graph import Dims, Load, Node
+from kgen.model.graph import Cast, Const, Dims, Load, Node
 from kgen.symbolic import Int
 from kgen.tables.dtypes import BOOL, DTYPES, S64, DType
 
@@ -69,6 +69,12 @@ def number(value: Any, dtype: DType) -> Node:
         return build.constant(bool(value), dtype.work)
     require(dtype.is_float or dtype.lowest <= value <= dtype.largest, "a number that its type cannot hold")
     return build.constant(value, dtype.work)
+
+
+def is_true(node: Node) -> bool:
+    while isinstance(node, Cast):
+        node = node.args[0]
+    return isinstance(node, Const) and node.value == 1
 
 
 def whole(operator: str, left: Node, right: int) -> Node:

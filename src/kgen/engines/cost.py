@@ -15,22 +15,7 @@ from kgen.tables.targets import Target
 CYCLES_PER_US = 1700
 DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, infinity would take the largest
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
-UNFITTED = {
-    "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
-    "im2col": ("joining", "joined_blocks", "joined_bytes", "crowding", "crowded_loads", "short_runs"),
-    "wgmma": (
-        "joining",
-        "joined_blocks",
-        "joined_bytes",
-        "crowding",
-        "crowded_loads",
-        "short_runs",
-        "sinks",
-        "quantised_bound",
-        "starved",
-        "rows_bound",
-    ),
-}
+UNFITTED = {"reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads")}
 _RESERVED_SHARED_BYTES = 1024
 _GROUP_SMS = 16
 

@@ -12,7 +12,7 @@ from kgen.aten.attending import BACKWARD
 from kgen.aten.operators.products import contracted
 from kgen.aten.operators.reductions import is_kept
 from kgen.aten.operators.rows import Rows
-from kgen.aten.values import Axes, Names, Value, number, require, spread
+from kgen.aten.values import Axes, Names, Value, is_true, number, require, spread
 from kgen.gradient.broadcasts import masked, total
 from kgen.model import build
 from kgen.model.build import apply
@@ -64,7 +64,7 @@ def _scores(
     logit = apply("*", contracted(q.node, keys, d), factor)
     tests = [apply("<=", names.index(j), names.index(i))] if causal else []
     if mask and (test := _test_of(mask.node)):
-        tests.append(names.under(Value(test, mask.axes), (b, g + u, i, j)))
+        tests += [] if is_true(test) else [names.under(Value(test, mask.axes), (b, g + u, i, j))]
     elif mask:
         logit = apply("+", logit, bias := names.under(mask, (b, g + u, i, j)))
         tests.append(is_kept(bias))

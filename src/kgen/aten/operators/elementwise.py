@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from kgen.aten.operators.rows import Rows
-from kgen.aten.values import TYPES, Names, Value, converted, number, require
+from kgen.aten.values import TYPES, Names, Value, converted, is_true, number, require
 from kgen.model import build
 from kgen.model.build import apply
-from kgen.model.graph import Apply, Node
+from kgen.model.graph import Apply, Index, Node
 from kgen.tables.dtypes import BOOL, F64, S64, DType
 from kgen.tables.functions import FUNCTIONS
 
@@ -43,6 +43,8 @@ def _function(function: str, names: Names, *args: Any) -> Value:
 
 
 def _test(function: str, names: Names, *args: Any) -> Value:
+    if function == ">=" and isinstance(args[0].node, Index) and args[1] == 0:  # as `transformers` keeps every row
+        return Value(number(True, BOOL), args[0].axes)
     theirs = {ours: dtype for dtype, ours in TYPES.items()}
     like = [
         torch.empty([0] * len(x.axes), dtype=theirs[x.node.dtype], device="meta") if isinstance(x, Value) else x
@@ -54,7 +56,11 @@ def _test(function: str, names: Names, *args: Any) -> Value:
 
 
 def _logic(function: str, names: Names, *args: Any) -> Value:
-    return mapped(names, functools.partial(apply, function), *args, dtype=BOOL)
+    def formula(*nodes: Node) -> Node:
+        needed = [x for x in nodes if function != "and" or not is_true(x)]
+        return apply(function, *nodes) if len(needed) == len(nodes) else (needed or nodes)[0]
+
+    return mapped(names, formula, *args, dtype=BOOL)
 
 
 for _row, _table in ((_function, _FUNCTIONS), (_test, _TESTS), (_logic, _LOGIC)):
@@ -69,6 +75,8 @@ ROWS.update(bitwise_and=functools.partial(_bitwise, "and"), bitwise_or=functools
 
 
 def _sum(function: str, names: Names, x: Any, other: Any, alpha: Any = 1) -> Value:
+    if other == 0 and not names.dtype.is_float:
+        return mapped(names, lambda x: x, x)
     is_tanh = isinstance(x, Value) and isinstance(x.node, Apply) and x.node.function.name == "tanh"
     if is_tanh and (function, other, alpha) == ("+", 1, 1):  # as GELU is written out. This is cheaper, and exact.
         two = build.literal(2)

@@ -9,7 +9,7 @@ from kgen.aten.operators.rows import Rows
 from kgen.aten.values import Axes, Names, Value, converted, joined, number, require, spread, whole
 from kgen.model import build
 from kgen.model.build import apply
-from kgen.model.graph import Dims, Node
+from kgen.model.graph import Dims, Index, Node
 from kgen.tables.dtypes import S32, S64
 
 ROWS = Rows()
@@ -143,7 +143,9 @@ def _indices(names: Names, x: Value, indices: Sequence[Value | None], wrap: bool
     positions = {}
     for place, index in given.items():
         at, size = names.under(index, new), names.size(x.axes[place])
-        positions[place] = apply("where", whole("<", at, 0), whole("+", at, size), at) if wrap else at
+        positions[place] = (
+            apply("where", whole("<", at, 0), whole("+", at, size), at) if wrap and not isinstance(at, Index) else at
+        )
     others = [axis for place, axis in enumerate(x.axes) if place not in given]
     start = min(given) if max(given) - min(given) < len(given) else 0
     return positions, new, (*others[:start], *new, *others[start:])

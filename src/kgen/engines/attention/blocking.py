@@ -74,6 +74,11 @@ class Blocking(ABC, Generic[Form]):
         return round_up(self.facts.d, 16), round_up(self.facts.e, 16)
 
     @property
+    def noters(self) -> int:
+        """Each arrives for itself, since NVIDIA's racecheck does not follow a `sync_warp` to their leader."""
+        return self.facts.target.lanes * (self.facts.key_bytes > 0)
+
+    @property
     def slot_channels(self) -> list[int]:
         """Those of the head, in whole boxes."""
         return [side if side <= 32 else round_up(side, 64) for side in self.head]

@@ -35,6 +35,8 @@ from kgen.symbolic import Int, ceil_div, round_up
 from kgen.tables.dtypes import F32
 from kgen.tables.matrix import WarpgroupInstruction
 
+_STRADDLING_CYCLES = 4.5  # for TMA to bring a line that starts inside a sector
+
 
 @dataclass(frozen=True)
 class _Blocking(Blocking[Attention]):
@@ -56,7 +58,8 @@ class _Blocking(Blocking[Attention]):
         q = Slot("q", "m", self.form.q.dtype, self.rows, depth, k_major=True)
         k = Slot("k", "", self.form.k.dtype, self.keys, depth, k_major=True)
         v = Slot("v", "", self.form.v.dtype, width, self.keys, k_major=False, box_rows=width)
-        return Ring("queries", (q,), query_stages), Ring("keys", (k,), self.stages), Ring("values", (v,), self.stages)
+        keys = Ring("keys", (k,), self.stages, noters=self.noters)
+        return Ring("queries", (q,), query_stages), keys, Ring("values", (v,), self.stages)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +102,8 @@ def _tiles(facts: Facts) -> list[tuple[int, int]]:
     # Of the blocks that need equally many steps, only the narrowest is of use.
     widths = {ceil_div(facts.n, side): side for side in reversed(sides)}
     widths |= {1: round_up(facts.n, 16)} if facts.n <= LARGEST_SIDE else {}
-    return [(rows, keys) for rows in ROWS if rows < facts.m + GROUP_ROWS for keys in widths.values()]
+    tiles = [(rows, keys) for rows in ROWS if rows < facts.m + GROUP_ROWS for keys in widths.values()]
+    return tiles + [(ROWS[-1], 48)] * (facts.m > ROWS[-2] and facts.n > 64)  # four consumers have few registers
 
 
 def _propose(form: Attention, request: Request) -> Answers:
@@ -151,11 +155,13 @@ def _terms(blocking: _Blocking, store: Store) -> dict[str, float]:
     masking = min(1, max(facts.edges * max(1, rows / keys), facts.n % keys > 0) / steps)
     softmax = keys * (4 + 0.5 * facts.logit_work + 2 * masking)
     is_paged = any(source.page for source in sources(blocking.form))
+    straddling = sum(ceil_div(side, 64) for side in (facts.d, facts.e) if side % 16)  # lines for each key
     cycles = {
         "products_bound": 1.05 * groups * products,
         "softmax_bound": groups * (0.87 * softmax + 90),
         "waiting_bound": 0.54 * products + 1.57 * softmax + 450,
         "producer_bound": is_paged * (1000 + 13 * keys),
+        "straddling_bound": groups / blocking.roles.consumers * keys * straddling * _STRADDLING_CYCLES,
     }
     ending = (110 + 6.7 * groups * width) * (1 if store.kind == "tma" else 5)
     return {

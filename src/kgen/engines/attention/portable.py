@@ -142,7 +142,11 @@ def _terms(blocking: _Blocking, parts: int) -> dict[str, float]:
     # An SM's time for a step: the products, the bytes through shared memory, and the other instructions.
     (down, across), loaded = blocking.grid, keys * (depth + width * (not blocking.shares))
     staged = 2 * (loaded + keys * (depth + width) * down + rows * (depth + keys) * across) + 12 * rows * keys
-    issued = rows * keys * (10 + facts.logit_work) + loaded * (1 if blocking.copies else 5) + 100 * blocking.threads
+    issued = (
+        rows * keys * (10 + facts.logit_work)
+        + loaded * (1 if blocking.copies else 5 + facts.operand_work)
+        + 100 * blocking.threads
+    )
     work_us = blocking.multiply_us(blocking.score, depth) + blocking.multiply_us(blocking.mix, width)
     work_us += (0.1 * staged + 2.2 * issued) / 128 / cost.CYCLES_PER_US
     waits_us = depth // blocking.head[0] * (1 if blocking.copies else 2) * LATENCY_US

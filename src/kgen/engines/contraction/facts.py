@@ -18,6 +18,7 @@ from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
 _FEW_PHASES = 8
+_FOUR_BIT_FLOAT_OPS = 16  # to widen one alone
 _EXP_OPS = 3  # beyond a simple instruction: the special function unit is slower
 
 
@@ -123,6 +124,7 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     address_ops = 6 * splits + 8 * len(main.guards)
     pitch_bytes = main.stride(innermost(rows if k_major else k))(request.values) * main.dtype.bits // 8
     value_ops = sum(map(_ops, walk([operand.value]))) if main.dtype.bits <= 8 and len(operand.loads) > 1 else 0
+    value_ops += _FOUR_BIT_FLOAT_OPS * (main.dtype.is_float and main.dtype.is_packed)
     return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, address_ops, pitch_bytes, value_ops)
 
 

@@ -18,6 +18,7 @@ class Ring:
     slots: tuple[Slot, ...]
     stages: int
     gathered: tuple[Slot, ...] = ()  # the slots that the producers write themselves; TMA loads the others
+    noters: int = 0  # the producer's lanes that leave notes beside a stage
 
     @property
     def slot_starts(self) -> dict[str, int]:
@@ -34,8 +35,8 @@ class Ring:
 
     @property
     def arrivals(self) -> int:
-        """At a stage's barrier, before it is full: the thread that issues TMA, and each warp that gathers."""
-        return (self.tma_bytes > 0) + GROUP_WARPS * bool(self.gathered)
+        """At a stage's barrier, before it is full: TMA's thread, each warp that gathers, and the noters."""
+        return (self.tma_bytes > 0) + GROUP_WARPS * bool(self.gathered) + self.noters
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,11 @@ class Blocking:
         """A consumer's blocks of 64 rows."""
         return self.tile[0] // (GROUP_ROWS * self.roles.stacked)
 
+    @property
+    def sums(self) -> int:
+        """A thread's."""
+        return self.products * self.blocks_m * self.columns // 2
+
     @cached_property
     def gathering(self) -> tuple[Slot, ...]:
         """The slots that the producers fill themselves."""
@@ -218,7 +223,7 @@ class Blocking:
         cut_up = () if self.gathers_rows else self.gathering
         if cut_up and (self.cluster > 1 or any(slot.rows not in (16, 32, 64, 128) for slot in cut_up)):
             return "it gathers tiles whose sides are powers of two up to 128, and with no cluster"
-        sums = self.products * self.blocks_m * block_n // 2 * self.arithmetic.fold.sets
+        sums = self.sums * self.arithmetic.fold.sets
         pieces = self.blocks_m * self.arithmetic.a_registers(block_k)
         if self.way.widening:
             pieces = self.way.widening.registers(self.blocks_m, block_k)

@@ -13,6 +13,7 @@ _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epi
 # Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
 _ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 80, 3: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
+_EPILOGUE_REGISTERS, _LOAD_REGISTERS = 32, 26
 _PORT_BYTES = 56  # that reach an SM in a cycle
 _COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
 _COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itself
@@ -23,11 +24,14 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
     joined = blocking.joined
     turns = ceil_div(jobs // joined, cost.resident_clusters(target, joined, blocking.resident))
-    waves = max(turns, ceil_div(jobs, cost.usable_sms(target, joined)))  # the jobs of the busiest SM
+    waves = max(
+        (turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, joined))
+    )  # the jobs of the busiest SM
     together, parts = min(waves, blocking.resident), parts // joined  # and now the parts that are stored
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     products = blocking.products * len(kind.transform.products)
     multiplying = waves * steps * 2 * block_m * block_n * block_k * products / rate
+    unrested = multiplying
     if blocking.rests and facts.spread:
         own_rows, job_rows = block_m // blocking.roles.stacked, block_m * blocking.cluster
         busy = facts.spread.tiles(own_rows) * own_rows / (facts.spread.tiles(job_rows) * job_rows)
@@ -60,6 +64,11 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         # Blocks are not dealt evenly among SMs that have room for several, and least so in large clusters.
         "crowding": (blocking.resident > 1) * multiplying / together / 4,
         "crowded_loads": (blocking.resident > 1) * (1 + (joined > 2)) * loaded / together / 400e3,
+        "spilling": waves * _spilled_registers(blocking) * 0.06 * (parts == 1),
+        "resting": (unrested - multiplying) / 4,
+        # A stage is released only once the next is in use, so with two no load overlaps the products.
+        "two_stages": (stages == 2 and kind.fold.overlaps) * loaded / together / 200e3,
+        "ending_work": exposed * block_m * block_n / 128 * facts.epilogue_ops * (parts == 1) / cost.CYCLES_PER_US / 4,
         "short_runs": _short_runs_us(blocking, facts),
         "scattered": waves * ending * (bool(stored) and store.kind == "direct" and store.width == 1) / 4,
         "first_step": layout.rings[0].stage_bytes / 60e3,
@@ -95,6 +104,13 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
+
+
+def _spilled_registers(blocking: Blocking) -> int:
+    """ptxas starts most of an epilogue's loads at once, and has to keep them beside the sums."""
+    loads = len(blocking.wiring.form.epilogue.loads)
+    wanted = blocking.sums + _EPILOGUE_REGISTERS + _LOAD_REGISTERS * loads
+    return max(0, wanted - blocking.roles.consumer_registers) if loads > 1 and blocking.sums >= 96 else 0
 
 
 def _short_runs_us(blocking: Blocking, facts: Facts) -> float:

@@ -31,11 +31,16 @@ _PAIRED_WIDTHS = tuple(range(16, LONGEST_SIDE // 2 + 1, 16))
 _STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
 _MOST_ROWS_WITH_NO_COPY = 256  # of activations, for which widened weights never go to memory if they need not
-_STREAMING_ROWS = 128  # of one operand, up to which memory sets the pace
+_STREAMING_ROWS, _STREAMING_K = 128, 512
 _DEEPEST_STEP = 600  # lines of 128 bytes, so that three stages fit
 _MOST_SHARED_SUMS = 4096  # of a tile, up to which blocks gain from sharing an SM
 _LONG_SUM = 24  # steps
 _STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
+
+
+def _streams(facts: Facts, way: Way) -> bool:
+    """Whether long rows of one operand meet so few of the other that memory, or widening, sets the pace."""
+    return facts.k >= _STREAMING_K and min(facts.m, facts.n) <= _STREAMING_ROWS * (1 + bool(way.widening))
 
 
 def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
@@ -53,8 +58,7 @@ def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     sizes = [(m, n) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
     # With few columns, a shallow step is over before the next one's factors have come.
     tiles = [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]
-    streams = min(facts.m, facts.n) <= _STREAMING_ROWS
-    deep = [(m, n, depth) for m, n in sizes for depth in way.deeper if streams and 3 * depth <= facts.k]
+    deep = [(m, n, depth) for m, n in sizes for depth in way.deeper if _streams(facts, way) and 3 * depth <= facts.k]
     if way.widening:
         return tiles + [tile for tile in deep if tile[1] <= 16]
     return tiles + [tile for tile in deep if (tile[0] + tile[1]) * tile[2] <= _DEEPEST_STEP * way.depths[0]]
@@ -87,7 +91,7 @@ def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Block
             for count, cluster in itertools.product(consumers, clusters):
                 tiles = facts.tiles(tile[0] * cluster, tile[1]) * cluster
                 alone = Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster, table=table)
-                is_small = tile[0] * tile[1] <= _MOST_SHARED_SUMS * (1 + bool(way.widening))
+                is_small = _streams(facts, way) and tile[0] * tile[1] <= _MOST_SHARED_SUMS * (1 + bool(way.widening))
                 may_share = is_small and pingpong == "no" and cluster == 1 and "tile" not in request.pins
                 crowds = (replace(alone, resident=x) for x in range(2, MOST_RESIDENT + 1) if may_share)
                 fitting = itertools.takewhile(lambda crowd: not crowd.refusal(), crowds)
@@ -109,7 +113,7 @@ def _splits(tiles: int, steps: int, sms: int) -> list[int]:
 
 
 def _joined_splits(tiles: int, steps: int, target: Target, resident: int) -> list[int]:
-    """Those that a cluster can add up: in two, and the two that fill the chip best."""
+    """Those that a cluster can add up: in two, and the few that fill the chip best."""
 
     def length(total: int) -> int:
         return ceil_div(tiles * total, cost.usable_sms(target, total)) * ceil_div(steps, total)
@@ -118,7 +122,7 @@ def _joined_splits(tiles: int, steps: int, target: Target, resident: int) -> lis
     # Blocks that share an SM start one by one as others end, so they may come in two rounds.
     fitting = (x for x in totals if tiles <= cost.resident_clusters(target, x, resident) * min(2, resident))
     useful = sorted((x for x in fitting if length(x) <= length(1)), key=lambda total: (length(total), total))
-    return sorted({*useful[:2], *({2} & {*useful})})
+    return sorted({*useful[: 2 + (resident > 1)], *({2} & {*useful})})
 
 
 def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Rejection]:

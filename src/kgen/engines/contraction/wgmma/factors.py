@@ -69,8 +69,7 @@ class Fetch:
     members: list[str]
     declarations: list[str]
     values: list[str]
-    ahead: list[str]  # the addresses that move along k
-    is_scattered: bool  # whether one of them is in another cache line for each run
+    scattered: list[str]  # the addresses that are in another cache line for each run
     leaves: Mapping[Node, str]  # the C++ of each load's value in run `i` of `read`
 
 
@@ -86,8 +85,8 @@ def fetch_of(
     (_, row, _), indices, k = groups, Indices(params, groups), groups["k"]
     draft.require(constancy(loads.values(), k, run))
     along, width = _vector(draft, loads.values(), k, run, runs)
-    starts, is_scattered = list[str](), False
-    members, values, ahead, of_rows, of_steps = [], [], [], [], []
+    starts: list[str] = []
+    members, values, scattered, of_rows, of_steps = [], [], [], [], []
     for number, (node, access) in enumerate(loads.items()):
         label, count = f"{name}{number}", width if along in access.offset.coefficients else 1
         members.append(f"{'Nibbles' if _is_nibbles(access) else 'Vec'}<{node.dtype}, {count}> x{number};")
@@ -104,17 +103,17 @@ def fetch_of(
         )
         starts.append(indices.offset(label, of_rows[-1]))
         values.append(f"load{'_nibbles' * _is_nibbles(access)}<{count}>({address})")
-        if moving:
-            is_scattered |= ONE not in moving.values()
-            ahead.append(f"({address}).byte" if access.dtype.is_packed else address)
+        if moving and ONE not in moving.values():
+            scattered.append(f"({address}).byte" if access.dtype.is_packed else address)
     last_k = f"{indices.extent('k')} - {run * width if width > 1 else 1}"
     finding = [f"{row} = minimum({row}, {indices.extent(row)} - 1);", *indices.declarations(of_rows)]
     declarations = [f"k = minimum(k, {last_k});", *indices.declarations(of_steps)]
     leaves = {
         node: f"read.x{i}[{'i' if along in x.offset.coefficients else 0}]" for i, (node, x) in enumerate(loads.items())
     }
-    reading = members, declarations, values, ahead, is_scattered, leaves
-    return Fetch(name, row, width, params.offset_type, starts, finding, *reading)
+    return Fetch(
+        name, row, width, params.offset_type, starts, finding, members, declarations, values, scattered, leaves
+    )
 
 
 def _is_nibbles(access: Access) -> bool:

@@ -53,7 +53,7 @@ class Scaling:
 
     def registers(self, blocks: int, block_n: int) -> int:
         """For the scales and their places, beyond those of two rows and three columns."""
-        return 6 * (blocks - 1) + 3 * max(0, self.column_scales(block_n) - 3)
+        return 8 * (blocks - 1) + 4 * max(0, self.column_scales(block_n) - 3)
 
     def lower(self, draft: Draft, params: Params, block_n: int, block_k: int) -> ScalingCode:
         form, span = self.form, self._span(block_n)
