@@ -19,7 +19,7 @@ SPEC = """
 kernel linear {
   x: f16[m, k]; w: f16[n, k]; a: f32 = 2
   out y: f16[m, n] = a * matmul(x, w)
-  size m=64, n=512, k=4096; schedule engine=wgmma, split=2
+  size m=64, n=512, k=4096; schedule engine=wgmma, split=2, combine=launch
 }
 kernel convolution {
   x: f16[m, h, i, c]; w: f16[k, r, s, c]; a: f32 = 2

@@ -41,3 +41,5 @@ extern __shared__ __attribute__((aligned(16))) char shared_memory[];
 template <class T, int N> INLINE Vec<T, N> load_shared(int at) { return *reinterpret_cast<const Vec<T, N>*>(shared_memory + at); }
 
 template <class T, int N> INLINE void store_shared(int at, Vec<T, N> x) { *reinterpret_cast<Vec<T, N>*>(shared_memory + at) = x; }
+
+INLINE f32 math_abs(f32 x) { return __builtin_fabsf(x); }

@@ -27,7 +27,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     waves = max(
         (turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, joined))
     )  # the jobs of the busiest SM
-    together, parts = min(waves, blocking.resident), parts // joined  # and now the parts that are stored
+    together, parts = min(max(1, waves), blocking.resident), parts // joined  # and now the parts that are stored
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     products = blocking.products * len(kind.transform.products)
     multiplying = waves * steps * 2 * block_m * block_n * block_k * products / rate

@@ -228,7 +228,7 @@ def _candidates(
             splits = _joined_splits(tiles, steps, facts.target, blocking.resident) if is_joinable else []
         for parts in request.options("split", splits):
             joined = replace(blocking, joined=parts) if combine == "cluster" else blocking
-            yield from _staged(joined, tiles, parts, facts, request, {**shape, "split": parts, "combine": combine})
+            yield from _staged(joined, tiles, parts, facts, request, {**shape, "combine": combine})
 
 
 def _staged(
@@ -246,7 +246,7 @@ def _staged(
     fixed, one = (blocking.least_layout(stages, store).bytes for stages in (0, 1))
     most = max(2, min(deepest, (available - fixed) // (one - fixed)))
     for stages in request.options("stages", sorted({most, min(most, _STAGES)})):
-        knobs: Knobs = {**shape, "stages": stages}
+        knobs: Knobs = {**shape, "stages": stages, "split": parts}
         layout = blocking.least_layout(stages, store)
         if unfit:
             yield Rejection(knobs, unfit)
