@@ -251,6 +251,17 @@ def reduction(random):
     return _finish(spec, f"{name}(x over {axes})", kept)
 
 
+def column_sums(random):
+    """Work along rows, beside sums down their columns."""
+    rows, columns = list("ab"[: random.randint(1, 2)]), list("cd"[: random.randint(1, 2)])
+    spec, dims = Spec(random, rows + columns, 1 << 16), rows + columns
+    spec.lines.append(f"let x = {spec.post_ops(spec.input(random.choice(FLOATS), dims, False), dims, 1)}")
+    spec.lines.append(f"let w = {random.choice(['tanh(x)', *ROW_FORMS]).format(', '.join(columns))}")
+    for summand in random.sample(["w", "x", "w * x"], random.randint(1, 2)):
+        spec.output(random.choice(["f32", "bf16"]), columns, f"sum({summand} over {', '.join(rows)})")
+    return _finish(spec, "w", dims, False)
+
+
 def _position(spec, depth):
     random = spec.random
     if not depth:
@@ -402,4 +413,5 @@ KINDS = {
     "sort": [grouped_matmul],
     "map": [elementwise, picks],
     "reduction": [reduction],
+    "tallied": [column_sums],
 }

@@ -2,6 +2,7 @@ import pytest
 from support import check, choices
 
 from kgen.check.advice import advice
+from kgen.check.validate import validate
 from kgen.errors import Error, Unsupported
 
 
@@ -213,3 +214,29 @@ def test_six_interleaved_dimensions_in_each_group(device, dtype, compute):
         size {size}
     }}"""
     check(device, text, edges=False)
+
+
+_SCALED = "let v = x * rsqrt(mean(x * x over c) + 1e-5)"
+_NORMED = "let v = (x - mean(x over c)) * rsqrt(var(x over c) + 1e-5)"
+
+
+@pytest.mark.parametrize("work", ["let v = tanh(x)", _SCALED, _NORMED])
+@pytest.mark.parametrize("columns", [1024, 200])
+def test_sums_down_the_columns_are_found_in_the_same_pass_as_the_rows(device, work, columns):
+    outputs = "out dgain: bf16[c] = sum(v * g over t); out y: bf16[t, c] = v; out dbias: f32[c] = sum(g * x over t)"
+    spec = f"kernel staged {{ x: bf16[t, c]; g: bf16[t, c]; {work}; {outputs}; size t=100000, c={columns} }}"
+    ((problem, choice),) = choices(spec)
+    assert [part.region.shape for part in choice.parts] == ["tallied"]
+    for rows in (1, 9, 5000 if device.sm_count > 4 else 301):  # the last takes several turns
+        validate(device, problem.program, choice, {**problem.sizes, "t": rows}, problem.scalars)
+
+
+def test_an_operand_of_two_products_is_worked_out_once_unless_it_is_quantised():
+    def regions(operand, declared):
+        products = f"let d = bf16({operand}); out p: bf16[m, k] = matmul(d, w); out q: bf16[n, k] = matmul(d, x)"
+        inputs = f"{declared}; w: bf16[n, k]; x: bf16[m, k]"
+        ((_, choice),) = choices(f"kernel staged {{ {inputs}; {products}; size m=8192, n=4096, k=64 }}")
+        return [part.region.shape for part in choice.parts]
+
+    assert regions("g * gelu_erf(z)", "g: bf16[m, n]; z: bf16[m, n]") == ["map", "contraction", "contraction"]
+    assert regions("g * scale", "g: s4[m, n]; scale: bf16[m]") == ["contraction", "contraction"]

@@ -43,7 +43,7 @@ def _fold(kind: str, *args: Node, **start: float) -> dict[str, Node]:
     return Fold(args[0].dtype, (), args, kind, tuple(start.items())).members
 
 
-def _total(x: Node) -> Node:
+def total_of(x: Node) -> Node:
     return _fold("Total", x, value=0)["value"]
 
 
@@ -67,11 +67,11 @@ class _Row:
         return apply("where", self.node.args[1], x, constant(others, x.dtype)) if self.is_masked else x
 
     def total(self, x: Node) -> Node:
-        return _total(self.members(x, 0))
+        return total_of(self.members(x, 0))
 
     def per_member(self, total: Node) -> Node:
         if self.is_masked:
-            return apply("/", total, cast(_total(cast(self.node.args[1], S32)), total.dtype))
+            return apply("/", total, cast(total_of(cast(self.node.args[1], S32)), total.dtype))
         return apply("/", total, extent(self.length, total.dtype))
 
 
@@ -156,11 +156,11 @@ def in_two_sweeps(roots: Iterable[Node], length: Int) -> tuple[Node, ...]:
             return node
         x = fold.args[0]
         if fold.kind == "Moments":
-            distance = apply("-", x, apply("/", _total(x), extent(length, x.dtype)))
-            return _total(apply("*", distance, distance))
+            distance = apply("-", x, apply("/", total_of(x), extent(length, x.dtype)))
+            return total_of(apply("*", distance, distance))
         if fold.kind == "Exponentials":
             peak = _fold("Greatest", x, value=-math.inf)["value"]
-            return peak if node.name == "peak" else _total(apply(FAST_EXP, apply(DIFFERENCE, x, peak)))
+            return peak if node.name == "peak" else total_of(apply(FAST_EXP, apply(DIFFERENCE, x, peak)))
         return node
 
     return rewrite(roots, rule)

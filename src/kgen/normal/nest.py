@@ -20,6 +20,7 @@ class Store:
     value: Node
     access: Access
     adds: bool = False  # atomically, to what is there
+    tallies: bool = False  # the value's sum over all rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,10 @@ class Nest:
                 found.add(node)
         return frozenset(found)
 
+    @property
+    def tallies(self) -> list[Store]:
+        return [store for store in self.stores if store.tallies]
+
     def sweeps(self, access: Access) -> bool:
         return any(loop in access.offset.coefficients for loop in self.reduced)
 
@@ -81,8 +86,9 @@ class Nest:
 
         steps = [node.function.name for node in self.nodes if isinstance(node, Apply)]
         steps += [fold.kind for level in self.levels for fold in level]
-        shape = format_extents(self.kept, values) + (f"/{format_extents(self.reduced, values)}" if self.levels else "")
-        stores = (tensor(store.access) for store in self.stores)
+        has_rows = self.levels or self.tallies
+        shape = format_extents(self.kept, values) + (f"/{format_extents(self.reduced, values)}" if has_rows else "")
+        stores = ("+" * store.tallies + tensor(store.access) for store in self.stores)
         return " ".join([shape, *map(tensor, self.loads.values()), ",".join(steps) + ">", *stores])
 
 

@@ -1,10 +1,10 @@
 """The normal form of a region with no product: one loop nest, whose reductions all have the same rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kgen.model.graph import Dims, Index, Pick, Reduce, walk
+from kgen.model.graph import Cast, Dims, Index, Node, Pick, Reduce, walk
 from kgen.model.program import Program
 from kgen.normal.folds import folded
 from kgen.normal.leaves import addressed
@@ -41,12 +41,36 @@ def _taps(program: Program, over: Dims, sizes: Values) -> set[str]:
     return taps if math.prod(sizes[dim] for dim in taps) <= _MOST_TAPS else set()
 
 
+def plain_sum(node: Node) -> Reduce | None:
+    """The sum of floats, with no mask, that a value is, or is cast from."""
+    node = node.args[0] if isinstance(node, Cast) else node
+    if isinstance(node, Reduce) and node.reduction.name == "sum" and len(node.args) == 1 and node.dtype.is_float:
+        return node
+    return None
+
+
 def sweep_of(program: Program, sizes: Values) -> Sweep:
     reduction = next((node for node in program.nodes if isinstance(node, Reduce)), None)
     space, over = (reduction.space, reduction.over) if reduction else (program.outputs[0].dims, ())
+    return _sweep(program, sizes, space, over, {})
+
+
+def tallied_sweep_of(program: Program, sizes: Values) -> Sweep:
+    """A *tally* is a sum down the columns of a nest that works along rows. The last output is one."""
+    sums = {node: found for node in program.results if (found := plain_sum(node))}
+    last = sums[program.results[-1]]
+    summands = {node: found.args[0] for node, found in sums.items() if set(found.over) == set(last.over)}
+    return _sweep(program, sizes, last.space, last.dims, summands)
+
+
+def _sweep(program: Program, sizes: Values, space: Dims, over: Dims, summands: Mapping[Node, Node]) -> Sweep:
     dimensions = Dimensions.of(program, sizes, _taps(program, over, sizes))
     kept = dimensions.group(dim for dim in dimensions.loops if dim in space and dim not in over)
     reduced = dimensions.group(dim for dim in dimensions.loops if dim in over)
-    found = addressed(program, folded(program.results, extent_of(reduced)), dimensions, sizes, fills=True)
-    stores = [Store(x, dimensions.access(t, t.dims)) for t, x in zip(program.outputs, found.results, strict=True)]
+    values = folded((summands.get(node, node) for node in program.results), extent_of(reduced))
+    found = addressed(program, values, dimensions, sizes, fills=True)
+    stores = [
+        Store(value, dimensions.access(tensor, tensor.dims), tallies=result in summands)
+        for tensor, result, value in zip(program.outputs, program.results, found.results, strict=True)
+    ]
     return Sweep(nest_of(kept, reduced, found.leaves, stores, sizes), found.conditions, program.math)

@@ -11,6 +11,7 @@ from kgen.model.syntax import Axis
 from kgen.normal.expansion import searched
 from kgen.normal.members import without_left_out
 from kgen.normal.outline import Claim, Outline
+from kgen.normal.sweeps import plain_sum
 from kgen.plan import Region
 
 _Stores = Mapping[Tensor, Node]
@@ -52,11 +53,14 @@ def saved_name(output: str) -> str:
     return f"<old {output}>"
 
 
-def cut(outline: Outline, claims: Sequence[tuple[str, Claim]]) -> Cover:
-    """`claims` come with their shapes' names, each after those whose results it reads."""
+def cut(outline: Outline, claims: Sequence[tuple[str, Claim]], tallies: bool = False) -> Cover:
+    """`claims` come with their shapes' names, each after those whose results it reads.
+
+    With `tallies`, a nest also finds the outputs that are sums down its columns, as a bias's gradient is.
+    """
     saved: list[Tensor] = []
     while True:
-        cutter = _Cutter(outline, saved)
+        cutter = _Cutter(outline, saved, tallies)
         with contextlib.suppress(_Overwritten):
             for shape, claim in claims:
                 cutter.add_claim(shape, claim)
@@ -66,9 +70,9 @@ def cut(outline: Outline, claims: Sequence[tuple[str, Claim]]) -> Cover:
 
 
 class _Cutter:
-    def __init__(self, outline: Outline, saved: list[Tensor]) -> None:
+    def __init__(self, outline: Outline, saved: list[Tensor], tallies: bool) -> None:
         """The previous values of the `saved` outputs are copied first. One that is found to need it is added."""
-        self._program, self._sizes, self._saved = outline.program, outline.sizes, saved
+        self._program, self._sizes, self._saved, self._tallies = outline.program, outline.sizes, saved, tallies
         self._places = {node: place for place, node in enumerate(outline.program.nodes)}
         self._found: dict[Node, Node] = {}  # how later regions get a value
         self._copies: dict[str, str] = {}
@@ -100,14 +104,35 @@ class _Cutter:
 
         while stores := {tensor: node for tensor, node in stores.items() if is_wanted(tensor, node)}:
             homes = self._homes(stores)
-            space = next(iter(homes.values()))
+            space = homes[min(stores, key=lambda tensor: self._may_wait(stores[tensor]))]
             group = {tensor: node for tensor, node in stores.items() if homes[tensor] == space}
             if needs := self._needs(group.values(), space.owns):
                 self._add_values(needs[:1])
                 continue
-            self._add_region((reductions if space.over else maps).SHAPE.name, group)
+            tallies = self._tallies_of(space, group) if self._tallies else {}
+            shape = reductions.TALLIED if tallies else reductions.SHAPE if space.over else maps.SHAPE
+            self._add_region(shape.name, group | tallies)
             self._remember(group if remembers else {})
             stores = {tensor: node for tensor, node in stores.items() if tensor not in group}
+
+    def _may_wait(self, node: Node) -> bool:
+        """For another nest to take it along."""
+        return self._tallies and plain_sum(node) is not None
+
+    def _tallies_of(self, space: _Space, group: _Stores) -> dict[Tensor, Node]:
+        """The outputs that add up, over the same rows, something that has much in common with a nest's values."""
+        whole = space.kept | space.over
+        shared = {node for node in walk(group.values(), stop=self._found.__contains__) if set(node.dims) == whole}
+        by_rows: dict[frozenset[str], dict[Tensor, Node]] = {}
+        for tensor, node in self.pending.items():
+            total = plain_sum(node)
+            if total is None or total in self._found or set(tensor.dims) != set(total.dims) or tensor in group:
+                continue
+            fits = _space_of(total) == _Space(space.over, space.kept) if space.over else space.fastest in total.dims
+            is_near = set(total.space) == whole and shared.intersection(walk(total.args, stop=self._found.__contains__))
+            if fits and is_near and not self._needs(total.args, space.owns):
+                by_rows.setdefault(frozenset(total.over), {})[tensor] = node
+        return next(iter(by_rows.values()), {})
 
     def _add_values(self, nodes: Iterable[Node]) -> None:
         values = {x: searched(x) if isinstance(x, Segment) else x for x in nodes if x not in self._found}
@@ -166,7 +191,7 @@ class _Cutter:
             return _Space(frozenset(dims), fastest=next((dim for dim in reversed(dims) if self._sizes[dim] != 1), None))
 
         spaces = {tensor: reducing(node, tensor.dims) for tensor, node in stores.items()}
-        found = [space for space in spaces.values() if space]
+        found = [space for tensor, space in spaces.items() if space and not self._may_wait(stores[tensor])]
         return {
             tensor: space or next((x for x in found if x.has(tensor.dims)), None) or mapping(tensor.dims)
             for tensor, space in spaces.items()

@@ -18,6 +18,7 @@ from kgen.model.graph import Collective, Node, Reduce, Sort, walk
 from kgen.model.program import Program
 from kgen.normal.expansion import expansions
 from kgen.normal.outline import Claim, Outline
+from kgen.normal.sweeps import plain_sum
 from kgen.partition.cutting import Cover, cut
 from kgen.partition.memory import joined
 from kgen.plan import Choice, Part, Region, plan_values
@@ -146,6 +147,9 @@ class Search:
                 is_named = to_beat >= _REFUSED_US and any(x.name == pins.get("engine") for x in SHAPES[shape].engines)
                 if self._estimate_us(trial, pins) < to_beat or (is_named and anchor not in taken):
                     best, taken[anchor] = trial, number
+        if len(outline.outputs) > 1 and any(map(plain_sum, outline.program.results)):
+            trial = _cut(outline, offers, taken, every, tallies=True)
+            best = min(best, trial, key=lambda cover: self._estimate_us(cover, pins))
         if best.fuses or wanted != "yes":
             yield best
 
@@ -179,7 +183,9 @@ class Search:
         }
 
 
-def _cut(outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _Offers | None = None) -> Cover:
+def _cut(
+    outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _Offers | None = None, tallies: bool = False
+) -> Cover:
     """A claim that reaches into an earlier one gives way to its anchor's plainest."""
     claims: dict[Node, tuple[str, Claim]] = {}
     owned: set[Node] = set()
@@ -188,7 +194,7 @@ def _cut(outline: Outline, offers: _Offers, taken: Mapping[Node, int], every: _O
         shape, claim = (every or offers)[anchor][0] if claim.owned & owned else (shape, claim)
         claims[claim.runs_at or anchor] = shape, claim
         owned |= claim.owned
-    return cut(outline, _in_order([claims[anchor] for anchor in outline.anchors if anchor in claims]))
+    return cut(outline, _in_order([claims[anchor] for anchor in outline.anchors if anchor in claims]), tallies)
 
 
 def _in_order(claims: list[tuple[str, Claim]]) -> list[tuple[str, Claim]]:

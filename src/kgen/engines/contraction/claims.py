@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from kgen.model.graph import Collective, Dims, Load, Node, Pick, Product, uncast, up_to_collectives, walk
+from kgen.model.graph import Apply, Cast, Collective, Dims, Load, Node, Pick, Product, uncast, up_to_collectives, walk
 from kgen.normal.contraction import twin_of
 from kgen.normal.grouping import Grouping, grouping_of, unmasked
 from kgen.normal.outline import Claim, Outline, is_direct, storable, stored_parts
@@ -20,8 +20,20 @@ def plain_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:
     # A window slides only over what lies in memory. A picked image, such as a concat, is else copied for each tap.
     operands = anchor.args if anchor.windows else ()
     picked = [storable(x) for x in operands if any(isinstance(y, Pick) for y in up_to_collectives([x]))]
-    if more := [x for x in picked if x not in claim.reads]:
+    # An operand that other products have too is else worked out for each of them.
+    others = {arg for product in outline.program.products if product is not anchor for arg in product.args}
+    shared = [storable(x) for x in anchor.args if x in others and _is_computed(x)]
+    if more := [x for x in (*picked, *shared) if x not in claim.reads]:
         yield replace(claim, reads=(*claim.reads, *more))
+
+
+def _is_computed(operand: Node) -> bool:
+    """From values as large as it is. Quantised weights are not: storing them would undo their point."""
+    sources = [x for x in up_to_collectives([operand]) if isinstance(x, Load) and set(x.dims) == set(operand.dims)]
+    return (
+        isinstance(storable(operand), Apply | Cast)
+        and sum(x.dtype.bits for x in sources) >= storable(operand).dtype.bits
+    )
 
 
 def gated_claims(outline: Outline, anchor: Node) -> Iterator[Claim]:

@@ -1,5 +1,6 @@
 """Reductions, softmax and norms: kernels with a reduction and no product."""
 
+from dataclasses import replace
 from functools import partial
 
 from kgen.engines import maps
@@ -9,11 +10,11 @@ from kgen.engines.maps.nests import proposals
 from kgen.engines.reductions import kernel
 from kgen.engines.reductions.blocking import Blocking
 from kgen.engines.reductions.schedules import Menu
-from kgen.engines.reductions.split import split
+from kgen.engines.reductions.split import Split, split, tallied
 from kgen.engines.reductions.work import Meter
 from kgen.engines.schedule import YES_NO, Answers, Engine, KnobKind, Rejection, Request, Shape, fastest
 from kgen.normal.nest import Nest
-from kgen.normal.sweeps import Sweep, sweep_of
+from kgen.normal.sweeps import Sweep, sweep_of, tallied_sweep_of
 
 _KNOBS: dict[str, KnobKind] = {
     **dict.fromkeys(("threads", "lanes", "width", "unroll", "cluster", "split"), 1),
@@ -23,7 +24,7 @@ _KNOBS: dict[str, KnobKind] = {
 
 
 def _propose_nest(nest: Nest, request: Request) -> Answers:
-    if not nest.levels:
+    if not nest.levels and not nest.tallies:
         yield from maps.propose(nest, request)
         return
     menu = Menu(nest, request)
@@ -39,12 +40,16 @@ def _propose_nest(nest: Nest, request: Request) -> Answers:
 
 def _lower(meter: Meter, blocking: Blocking, draft: Draft) -> None:
     draft.require(meter.conditions)
-    is_split = blocking.schedule.split > 1 or blocking.schedule.atomic
-    (_lower_split if is_split else kernel.lower)(meter.nest, blocking, draft)
+    nest, schedule = meter.nest, blocking.schedule
+    if nest.tallies:
+        _lower_split(nest, tallied(nest, meter.tallying_teams(blocking), draft.values), blocking, draft)
+    elif schedule.split > 1 or schedule.atomic:
+        _lower_split(nest, split(nest, schedule.split, schedule.atomic, draft.values), blocking, draft)
+    else:
+        kernel.lower(nest, blocking, draft)
 
 
-def _lower_split(nest: Nest, blocking: Blocking, draft: Draft) -> None:
-    pieces = split(nest, blocking.schedule.split, blocking.schedule.atomic, draft.values)
+def _lower_split(nest: Nest, pieces: Split, blocking: Blocking, draft: Draft) -> None:
     for name, size_bytes in pieces.temporaries.items():
         draft.temporary(name, size_bytes)
     kernel.announce_rows(nest, blocking, draft)
@@ -72,3 +77,4 @@ SHAPE = Shape(
     lambda form, values: f"reduction {form.describe(values)}",
     (Engine(kernel.NAME, _KNOBS, propose),),
 )
+TALLIED = replace(SHAPE, name="tallied", normalise=tallied_sweep_of)

@@ -22,6 +22,7 @@ from kgen.normal.loops import Group, dims_of, extent_of
 from kgen.normal.nest import Nest
 from kgen.plan import Tiling
 from kgen.symbolic import ceil_div
+from kgen.tables.dtypes import DType
 
 NAME = "reduce"
 _MOST_UNROLLED_ROUNDS = 4  # in which a team's lanes read its warps' mailboxes
@@ -47,6 +48,13 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Tally:
+    name: str  # of a run of sums for each slot
+    dtype: DType
+    store: str
+
+
+@dataclass(frozen=True)
 class _Code(KernelCode):
     template = "reductions/reduce.j2"
     blocking: Blocking
@@ -62,6 +70,8 @@ class _Code(KernelCode):
     levels: list[Sweep]
     outputs: Sweep | None
     row_outputs: list[str]
+    tallies: list[Tally]
+    teams: str | None  # of the whole grid, if each takes several rows
 
 
 class _Writer:
@@ -148,8 +158,19 @@ class _Writer:
         if not (stores := swept_stores(self._nest)):
             return None
         before, fetched, lines = self._sweep([store.value for store in stores], self._early_outputs())
-        lines += [self._accessors.store(store, self._blocking.run, f"v{n}") for n, store in enumerate(stores)]
+        for n, store in enumerate(stores):
+            if store.tallies:
+                run = f"tally{self._nest.tallies.index(store)}[slot]"
+                lines.append(f"UNROLL for (int i = 0; i < WIDTH; ++i) {run}.set(i, {run}[i] + v{n}[i]);")
+            else:
+                lines.append(self._accessors.store(store, self._blocking.run, f"v{n}"))
         return Sweep(before, fetched, lines, [])
+
+    def tallies(self) -> list[Tally]:
+        return [
+            Tally(f"tally{n}", x.value.dtype, self._accessors.store(x, self._blocking.run, f"tally{n}[slot]"))
+            for n, x in enumerate(self._nest.tallies)
+        ]
 
     def row_outputs(self) -> list[str]:
         stores = [store for store in self._nest.stores if not self._nest.sweeps(store.access)]
@@ -158,7 +179,7 @@ class _Writer:
 
 
 def lower(nest: Nest, blocking: Blocking, draft: Draft, parts: Group = ()) -> None:
-    """`parts` is the loop through a split's blocks, for stores that each of them makes."""
+    """`parts` is the loop through a split's blocks, or the teams that tally, for stores that each of them makes."""
     schedule, rows, columns = blocking.schedule, extent_of(nest.kept), extent_of(nest.reduced)
     if blocking.ends == Ends.EVEN:
         draft.require([(rows if blocking.across else columns).multiple_of(schedule.width)])
@@ -184,12 +205,15 @@ def lower(nest: Nest, blocking: Blocking, draft: Draft, parts: Group = ()) -> No
         levels=levels,
         outputs=writer.outputs(),
         row_outputs=writer.row_outputs(),
+        tallies=writer.tallies(),
+        teams=accessors.extent("part") if nest.tallies else None,
     )
+    rows_at_once = extent_of(parts) if nest.tallies else rows
     draft.launch(
         NAME,
         code,
         accessors.params,
-        blocks=ceil_div(rows, blocking.block_rows) * schedule.cluster * schedule.split,
+        blocks=ceil_div(rows_at_once, blocking.block_rows) * schedule.cluster * schedule.split,
         threads=schedule.threads,
         shared_bytes=writer.shared_bytes,
         cluster=schedule.cluster,

@@ -29,6 +29,7 @@ class Menu:
         self._known_ends: dict[int, Ends] = {}
         self.meters = {keep: Meter(nest, request, keep) for keep in (False, True)}
         self._revisits = len(self.meters[True].sweeps) > 1
+        self._keeping = ("yes",) if nest.tallies else ("yes", "no") if self._revisits else ("no",)
 
     def blocking(self, schedule: Schedule) -> Blocking:
         return Blocking(schedule, self._target, self._across, self._ends(schedule.width), self._leader)
@@ -44,13 +45,14 @@ class Menu:
 
     def _ends(self, width: int) -> Ends:
         if width not in self._known_ends:
-            shifts = not self._across and not self._is_whole(width, Ends.EVEN) and self._is_whole(width, Ends.SHIFTED)
+            may_shift = not self._across and not self._nest.tallies  # a thread's tallies keep their columns
+            shifts = may_shift and not self._is_whole(width, Ends.EVEN) and self._is_whole(width, Ends.SHIFTED)
             self._known_ends[width] = Ends.SHIFTED if shifts else Ends.EVEN
         return self._known_ends[width]
 
     def _widths(self) -> list[int]:
         """The widest even run, and the widest of all if that must be shifted. Across rows, each takes a state."""
-        sizes = [store.access.dtype.bytes for store in shape.swept_stores(self._nest)]
+        sizes = [store.access.dtype.bytes for store in shape.swept_stores(self._nest) if not store.tallies]
         size = max([self._leader.dtype.bytes if self._leader else 16, *sizes])
         menu = [width for width in (16, 8, 4, 2, 1) if width * size <= 16]
         even = [width for width in menu if self._is_whole(width, Ends.EVEN)]
@@ -66,7 +68,7 @@ class Menu:
             runs = self._columns if self._across else math.ceil((self._columns + slack) / width)
             for lanes in options("lanes", [1 << n for n in range(11) if n == 0 or 1 << n < 2 * runs]):
                 for threads in options("threads", self._threads(lanes, width)):
-                    for keep in options("keep", ("yes", "no") if self._revisits and not is_split else ("no",)):
+                    for keep in options("keep", ("no",) if is_split else self._keeping):
                         basis = Schedule(threads, lanes, width, 1, keep == "yes", atomic=pins.get("atomic") == "yes")
                         yield from self._held(basis, runs) if basis.keep else self._streamed(basis, runs)
 
@@ -83,7 +85,7 @@ class Menu:
     def _clusters(self, basis: Schedule) -> Iterable[int]:
         """They pay where they save a second read of a long row."""
         pays = self._target.has("cluster") and self._revisits and not self._across and basis.lanes >= 256
-        return self._request.options("cluster", (1, 2, 4, 8) if pays else (1,))
+        return self._request.options("cluster", (1, 2, 4, 8) if pays and not self._nest.tallies else (1,))
 
     def _held(self, basis: Schedule, runs: int) -> Iterator[Schedule]:
         options = self._request.options
@@ -124,6 +126,8 @@ class Menu:
             return f"{target.name} has no clusters"
         if schedule.cluster > MAX_CLUSTER or schedule.cluster & (schedule.cluster - 1):
             return f"a cluster is a power of two, up to {MAX_CLUSTER}"
+        if self._nest.tallies and (self._across or not schedule.keep or schedule.cluster > 1):
+            return "sums down the columns need rows that run along memory, each kept in one block's registers"
         if schedule.keep and (schedule.split > 1 or schedule.atomic):
             return "a row that is split cannot be kept in registers"
         if schedule.keep and self._columns > blocking.capacity:

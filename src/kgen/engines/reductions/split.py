@@ -1,11 +1,12 @@
-"""Shares a row among blocks. Each leaves the states of the first sweep in the workspace, and later kernels go on."""
+"""Shares a row, or a tally's column, among blocks. Each leaves its states in the workspace for later kernels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from kgen.model.build import cast
 from kgen.model.graph import Const, Load, Node, rewrite, walk
-from kgen.normal.folds import Member
+from kgen.normal.folds import Member, total_of
 from kgen.normal.loops import Access, Group, Loop
 from kgen.normal.nest import Nest, Store, nest_of
 from kgen.normal.sweeps import temporary
@@ -63,6 +64,20 @@ def split(nest: Nest, count: int, atomic: bool, values: Values) -> Split:
         results = dict(zip(results, (load for _, load in pairs), strict=True))
     after += _remainder(nest.with_values(partial(rewrite, known=results)), leaves, values)
     return Split(before, first_sweep, (part,), after, temporaries)
+
+
+def tallied(nest: Nest, count: Int, values: Values) -> Split:
+    """Each of so many teams adds up its own rows, and a second kernel adds up the teams."""
+    part, leaves = Loop(count), dict[Node, Access]()
+    temporaries: dict[str, Int] = {}
+    partials, totals = {}, []
+    for store in nest.tallies:
+        access = temporary(temporaries, "tally", store.value.dtype, (part, *nest.reduced))
+        leaves[load := Load(store.value.dtype, (), (), access.pointer.buffer)] = access
+        partials[store] = replace(store, access=access)
+        totals.append(Store(cast(total_of(load), store.access.dtype), store.access))
+    first_sweep = replace(nest, stores=tuple(partials.get(store, store) for store in nest.stores))
+    return Split([], first_sweep, (part,), [nest_of(nest.reduced, [part], leaves, totals, values)], temporaries)
 
 
 def _used(leaves: Mapping[Node, Access], stores: Sequence[Store]) -> dict[Node, Access]:

@@ -16,7 +16,8 @@ from kgen.normal.centres import with_exact_centres
 from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Loop, extent_of
 from kgen.normal.nest import Nest
-from kgen.symbolic import Int
+from kgen.plan import SM_COUNT
+from kgen.symbolic import Int, ceil_div, maximum, minimum
 
 _FOLD_INSTRUCTIONS = {
     **dict.fromkeys(("Total", "TotalOfParts", "Greatest", "Least"), 1),
@@ -83,11 +84,18 @@ class Meter:
         schedule, nest = blocking.schedule, self.nest
         states = blocking.row_run.width * sum(len(fold.start) * fold.dtype.bytes // 4 for fold in self.folds)
         each = sum(self._move(nest.loads[node], blocking.run).registers for node in self._own_loads)
+        states += schedule.unroll * schedule.width * sum(store.value.dtype.bytes for store in nest.tallies) // 4
         if self._keep:
             each = max(each, math.ceil(schedule.width * self._held_bytes / 4))
         spare = schedule.width * (len(nest.loads) > 1) + cost.working_registers(nest.varying)
         addresses = blocking.across * (3 if self._keep else 1)  # along a row, runs are a constant apart
         return cost.BASE_REGISTERS + states + schedule.unroll * (each + addresses) + spare
+
+    def tallying_teams(self, blocking: Blocking) -> Int:
+        """As many as the chip holds at once. They take the rows in turns."""
+        resident = resident_blocks(blocking.target, blocking.schedule.threads, 0, self.registers(blocking))
+        needed = ceil_div(extent_of(self.nest.kept), blocking.teams)
+        return maximum(1, minimum(needed, SM_COUNT * resident)) * blocking.teams
 
     def terms(self, blocking: Blocking) -> dict[str, float]:
         schedule, target = blocking.schedule, blocking.target
@@ -106,6 +114,10 @@ class Meter:
             )
             terms["parts"] = schedule.split / 1000
             terms["parts_bytes"] = 8 * self._rows * schedule.split / target.bytes_per_us
+        if tallies := self.nest.tallies:
+            parts = self.tallying_teams(blocking)(self._request.values) * self._columns * len(tallies)
+            terms["later_kernels"] = 2 * _KERNEL_US
+            terms["parts_bytes"] = 8 * parts / target.bytes_per_us
         return terms
 
     def _window(self, rows: int, columns: int) -> dict[Loop, int]:
