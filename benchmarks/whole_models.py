@@ -5,7 +5,6 @@ over that result's norm. A compile's time is cold only if the caches were empty.
 """
 
 import argparse
-import copy
 import functools
 import logging
 import logging.handlers
@@ -189,8 +188,8 @@ def prepare(sides, name, batch):
         liven(model, inputs)
     step = trained if name == TRAINING else inferred
     model, inputs = model.train(name == TRAINING).bfloat16(), with_floats(inputs, torch.bfloat16)
-    expected = step(wide := copy.deepcopy(model).float(), wide, with_floats(inputs, torch.float32))
-    del wide
+    expected = step(model.float(), model, with_floats(inputs, torch.float32))
+    model.bfloat16()  # which gives back the same bits
     found = {side: captured(functools.partial(step, model, SIDES[side](model), inputs)) for side in sides}
     facts = {f"{side}_error": error(found[side][1], expected) for side in ("eager", "kgen")}
     facts |= {f"{side}_compile_s": found[side][2] for side in sides if side != "eager"}

@@ -240,3 +240,9 @@ def test_an_operand_of_two_products_is_worked_out_once_unless_it_is_quantised():
 
     assert regions("g * gelu_erf(z)", "g: bf16[m, n]; z: bf16[m, n]") == ["map", "contraction", "contraction"]
     assert regions("g * scale", "g: s4[m, n]; scale: bf16[m]") == ["contraction", "contraction"]
+
+
+def test_an_output_that_is_picked_from_is_not_worked_out_again(device):
+    outputs = "out y: f32[t, v] = log_softmax(x over v); out loss: f32[] = sum(y[v=label] over t)"
+    (choice,) = check(device, f"kernel staged {{ x: bf16[t, v]; label: s32[t]; {outputs}; size t=40, v=300 }}")
+    assert len(choice.parts) == 2

@@ -76,7 +76,7 @@ class _Cutter:
         self._places = {node: place for place, node in enumerate(outline.program.nodes)}
         self._found: dict[Node, Node] = {}  # how later regions get a value
         self._copies: dict[str, str] = {}
-        self.pending = dict(outline.outputs)
+        self._outputs, self.pending = outline.outputs, dict(outline.outputs)
         self.temporaries: dict[Tensor, Node] = {}
         self.regions: list[Region] = []
         for tensor in saved:
@@ -136,6 +136,7 @@ class _Cutter:
 
     def _add_values(self, nodes: Iterable[Node]) -> None:
         values = {x: searched(x) if isinstance(x, Segment) else x for x in nodes if x not in self._found}
+        self._remember({t: x for t, x in self._outputs.items() if x in values and t not in self.pending})
         self.add_nests(self._destinations(x for x in values.values() if x not in self._found), remembers=True)
         self._found |= {node: self._found[value] for node, value in values.items() if value is not node}
 
