@@ -1,6 +1,7 @@
 """PyTorch's tensors and compiler, and streams and graphs."""
 
 import copy
+import ctypes
 
 import numpy as np
 import pytest
@@ -188,7 +189,11 @@ def test_a_cupy_graph_keeps_its_workspace():
 def test_the_launch_that_rocm_uses_works_here_too(monkeypatch):
     from kgen.runtime import cuda_driver, launcher
 
-    monkeypatch.setattr(cuda_driver, "starter", lambda *args: launcher.cupy_starter(*args[:-1]))
+    def starter(function, launch, blocks, address, target):
+        params = (ctypes.c_char * (sum(field.bytes for field in launch.fields) + 64)).from_address(address)
+        return launcher.cupy_starter(function, launch, blocks, memoryview(params))
+
+    monkeypatch.setattr(cuda_driver, "starter", starter)
     a, b = (torch.tensor(whole(rows, 320)).cuda() for rows in (17, 25))
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.equal(KERNELS["split"](a, b), a @ b.T)

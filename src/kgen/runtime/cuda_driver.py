@@ -9,10 +9,8 @@ from cuda.bindings import driver
 
 from kgen.errors import Failure
 from kgen.plan import Launch
-from kgen.runtime.device import address_of
 from kgen.runtime.tensor_maps import MapValues
 from kgen.tables.dtypes import TF32
-from kgen.tables.functions import Array
 from kgen.tables.targets import Target
 
 _REMEDIES = {
@@ -20,10 +18,10 @@ _REMEDIES = {
 }
 
 
-def starter(function: Any, launch: Launch, blocks: int, params: Array, target: Target) -> Callable[[int], None]:
-    """A function that launches on a stream, with what `params` then holds."""
+def starter(function: Any, launch: Launch, blocks: int, params_address: int, target: Target) -> Callable[[int], None]:
+    """A function that launches on a stream, with what then lies at that address."""
     config, handle = _config(launch, blocks, target), driver.CUfunction(function.kernel.ptr)
-    pointer = ctypes.c_void_p(address_of(params))
+    pointer = ctypes.c_void_p(params_address)
     launch_kernel, last_stream = driver.cuLaunchKernelEx, 0
 
     def start(stream: int) -> None:
@@ -83,9 +81,7 @@ def _u32s(items: tuple[int, ...]) -> list[Any]:
     return list(map(driver.cuuint32_t, items))
 
 
-@functools.lru_cache(maxsize=256)
-def _u64s(items: tuple[int, ...]) -> list[Any]:
-    return list(map(driver.cuuint64_t, items))
+_u64 = functools.lru_cache(maxsize=1024)(driver.cuuint64_t)
 
 
 @functools.cache
@@ -104,14 +100,15 @@ def _map_modes(dtype_name: str, bits: int, swizzle_bytes: int) -> tuple[Any, tup
 def encode_map(described: MapValues) -> bytes:
     kind, tail = _map_modes(described.dtype.name, described.dtype.bits, described.swizzle_bytes)
     rank = len(described.extents)
-    head = (kind, rank, described.address, _u64s(described.extents), _u64s(described.strides_bytes or (16,)))
+    extents, strides = [*map(_u64, described.extents)], [*map(_u64, described.strides_bytes or (16,))]
+    head = (kind, rank, described.address, extents, strides)
     if described.steps:
         window = (list(described.lower), list(described.upper), *described.box, _u32s((1, *described.steps, 1)))
         opaque = _checked(driver.cuTensorMapEncodeIm2col(*head, *window, *tail))
     else:
         opaque = _checked(driver.cuTensorMapEncodeTiled(*head, _u32s(described.box), _u32s((1,) * rank), *tail))
     content = ctypes.string_at(opaque.getPtr(), 128)
-    if _needs_small_tensor_fix() and described.end - described.address < 128 << 10:
-        # Bit 21 of the second word, which CUTLASS clears for these drivers too.
+    # Bit 21 of the second word, which CUTLASS clears for these drivers too.
+    if content[10] & 1 << 5 and _needs_small_tensor_fix() and described.end - described.address < 128 << 10:
         return b"%b%c%b" % (content[:10], content[10] & ~(1 << 5), content[11:])
     return content

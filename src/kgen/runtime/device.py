@@ -15,7 +15,7 @@ from kgen.tables.numbers import round_to
 
 Scalars = Mapping[str, int | float]
 
-PARAMS_PADDING = 64  # a compiler rounds the size of `Params` up to its alignment, and the driver copies all of that
+_PARAMS_PADDING = 64  # a compiler rounds the size of `Params` up to its alignment, and the driver copies all of that
 
 
 @dataclass(frozen=True)
@@ -78,19 +78,15 @@ def pack_params(launch: Launch, arguments: Arguments, values: Values, encode: Ca
             case _:
                 # A stride along an axis of one element may not fit, and is only ever multiplied by 0.
                 parts.append((field.value(values) % (1 << 8 * field.bytes)).to_bytes(field.bytes, "little"))
-    return aligned_copy(np.frombuffer(b"".join(parts) + bytes(PARAMS_PADDING), np.uint8))[0]
+    content = b"".join(parts)
+    params, _ = blank_params(len(content))
+    params[: len(content)] = content
+    return np.frombuffer(params, np.uint8)
 
 
-def address_of(array: Array) -> int:
-    """Of a writable one, in a third of the time that `array.ctypes.data` takes."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-
-
-def aligned_copy(content: Array) -> tuple[Array, int]:
-    """Of bytes, with its address, which is a multiple of 64."""
-    padded = np.empty(content.size + 64, np.uint8)
-    address = address_of(padded)
+def blank_params(size_bytes: int) -> tuple[memoryview, int]:
+    """Zeros, with padding after them, and their address, which is a multiple of 64. NumPy takes thrice as long."""
+    padded = bytearray(size_bytes + _PARAMS_PADDING + 64)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(padded))
     start = -address % 64
-    aligned = padded[start : start + content.size]
-    aligned[:] = content
-    return aligned, address + start
+    return memoryview(padded)[start : start - 64], address + start

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from kgen.plan import Choice, Instance, Launch, Pointer, ScalarArgument, TensorMap
-from kgen.runtime.device import PARAMS_PADDING, Arguments, Scalars, aligned_copy, scalar_bytes
+from kgen.runtime.device import Arguments, Scalars, blank_params, scalar_bytes
 from kgen.runtime.evaluator import evaluator
 from kgen.runtime.tensor_maps import map_with, numbers_of
 from kgen.symbolic import Int, Values
-from kgen.tables.functions import Array
 
 _ADDRESS = struct.Struct("<Q")
 _NUMBERS = {1: struct.Struct("<B"), 2: struct.Struct("<H"), 4: struct.Struct("<I"), 8: _ADDRESS}
@@ -33,7 +32,7 @@ class Launcher:
         self.address_slots: list[tuple[Callable[[int], None], int, int]] = []  # writer, buffer, offset in the buffer
         self.scalar_slots: list[tuple[memoryview, ScalarArgument]] = []
         self.starts: list[Callable[[int], None]] = []
-        self.params: list[Array] = []  # kept alive, since the driver is given only their addresses
+        self.params: list[memoryview] = []  # kept alive, since the driver is given only their addresses
 
     def __call__(self, addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
         """`addresses` are in the order of the buffers that it was made with."""
@@ -77,7 +76,7 @@ class _Packer:
 
     def __init__(self, instance: Instance, launch: Launch, arguments: Arguments, load: Loader) -> None:
         self._launch, self._target, self._load = launch, instance.target, partial(load, instance, launch)
-        self._blank = np.zeros(sum(field.bytes for field in launch.fields) + PARAMS_PADDING, np.uint8)
+        self._bytes = sum(field.bytes for field in launch.fields)
         self._function: Any = None
         self._driver: Any = None
         if instance.target.dialect == "cuda":
@@ -114,9 +113,8 @@ class _Packer:
         numbers = self._numbers(values)
         if self._function is None:
             self._function = self._load()
-        params, address = aligned_copy(self._blank)
-        memory, slots = memoryview(params), launcher.address_slots
-        launcher.params.append(params)
+        (memory, address), slots = blank_params(self._bytes), launcher.address_slots
+        launcher.params.append(memory)
         for write, position, number, mask in self._integers:
             write(memory, position, numbers[number] & mask)
         for position, buffer, number in self._pointers:
@@ -130,13 +128,13 @@ class _Packer:
         for place, scalar in self._scalars:
             launcher.scalar_slots.append((memory[place], scalar))
         if self._driver:
-            launcher.starts.append(self._driver.starter(self._function, self._launch, blocks, params, self._target))
+            launcher.starts.append(self._driver.starter(self._function, self._launch, blocks, address, self._target))
         else:
-            launcher.starts.append(cupy_starter(self._function, self._launch, blocks, params))
+            launcher.starts.append(cupy_starter(self._function, self._launch, blocks, memory))
 
 
-def cupy_starter(function: Any, launch: Launch, blocks: int, params: Array) -> Callable[[int], None]:
+def cupy_starter(function: Any, launch: Launch, blocks: int, params: memoryview) -> Callable[[int], None]:
     """Launches through CuPy, as ROCm needs. It passes an array of one element by value, and reads a stream's `ptr`."""
-    by_value = (params.view(np.dtype((np.void, params.size))),)
+    by_value = (np.frombuffer(params, np.dtype((np.void, len(params)))),)
     shape = (blocks,), (launch.threads,)
     return lambda stream: function.kernel(*shape, by_value, launch.shared_bytes, SimpleNamespace(ptr=stream))
