@@ -1,5 +1,7 @@
 """Each matmul engine, in each layout and with each of its options."""
 
+import re
+
 import pytest
 from support import check, choices
 
@@ -78,6 +80,22 @@ def test_wgmma_schedules(device, schedule):
 def test_a_step_of_several_lines(device, types, math, layout):
     size, schedule = "b=1, m=72, n=48, k=1104", "engine=wgmma, tile=64x32x256, stages=2, split=1"
     check(device, linear(schedule, types, layout, size, math), edges=False)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "size", "held"),
+    [
+        ("tile=64x32x64, pingpong=yes, stages=3", "m=20000, n=24, k=136", "b"),
+        ("tile=128x80x64, pingpong=no, cluster=2, stages=2", "m=20000, n=72, k=128", "b"),
+        ("tile=64x48x32, pingpong=no, stages=4", "m=40, n=20000, k=24", "a"),
+        ("tile=64x32x64, stages=2", "m=20000, n=24, k=136", None),
+    ],
+)
+def test_an_operand_that_all_tiles_share_is_loaded_once_if_it_fits(device, schedule, size, held):
+    operands = "a: bf16[m, k]; b: bf16[n, k]; out y: bf16[m, n] = matmul(a, b)"
+    spec = f"kernel tall {{ {operands}; size {size}; schedule engine=wgmma, swap=no, split=1, {schedule} }}"
+    (choice,) = check(device, spec)
+    assert re.findall(r"first_job\) load_(\w)", choice.instance.body) == [held] * bool(held)
 
 
 def test_a_cluster_adds_up_a_split_with_no_second_launch():

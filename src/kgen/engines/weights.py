@@ -61,6 +61,8 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "waves_bound": 0.12,
     },
     "im2col": {
+        "same_lines_bound": 1.0,
+        "slabs": 0.3,
         "alone_bound": 0.497,
         "cache_bound": 0.11,
         "cluster": 1.14,
@@ -235,6 +237,8 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "written_breaks": 0.185,
     },
     "wgmma": {
+        "same_lines_bound": 1.0,
+        "slabs": 0.3,
         "alone_bound": 0.662,
         "cache_bound": 0.0523,
         "cluster": 1.29,

@@ -50,7 +50,7 @@ template <class T, int N> INLINE void store_shared(int at, Vec<T, N> x) {
   *static_cast<Vec<T, N>*>(emu::shared(at, sizeof(x), alignof(Vec<T, N>), true)) = x;
 }
 
-template <int BYTES> INLINE void copy_async(int to, const void* from, bool exists) { emu::copy_async(to, from, BYTES, exists); }
+template <int BYTES, bool KEEP_IN_L1 = false> INLINE void copy_async(int to, const void* from, bool exists) { emu::copy_async(to, from, BYTES, exists); }
 
 INLINE void copy_commit() { emu::copy_commit(); }
 

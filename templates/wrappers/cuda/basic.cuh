@@ -45,8 +45,8 @@ template <class T, int N> INLINE Vec<T, N> load_shared(int at) { return *reinter
 template <class T, int N> INLINE void store_shared(int at, Vec<T, N> x) { *reinterpret_cast<Vec<T, N>*>(shared_memory + at) = x; }
 
 // Copies 4, 8 or 16 bytes, or writes that many zeros without reading.
-template <int BYTES> INLINE void copy_async(int to, const void* from, bool exists) {
-  if constexpr (BYTES == 16)
+template <int BYTES, bool KEEP_IN_L1 = false> INLINE void copy_async(int to, const void* from, bool exists) {
+  if constexpr (BYTES == 16 && !KEEP_IN_L1)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(shared_address(to)), "l"(from), "r"(exists ? BYTES : 0), "n"(BYTES) : "memory");

@@ -1,7 +1,7 @@
 """The device functions that read an operand: any layout, any expression, zeros outside it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kgen.emit.addressing import Indices
 from kgen.emit.expression import vector_code
@@ -30,6 +30,7 @@ class Reader:
     exists: str
     lines: list[str]  # these declare `value`
     address: str | None  # if it is copied asynchronously
+    is_hot: bool = field(default=False, kw_only=True)  # all blocks read its few lines, and would queue for them at L2
 
 
 @dataclass(frozen=True)

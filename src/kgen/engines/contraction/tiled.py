@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.emit.expression import convert
 from kgen.engines import cost
@@ -40,6 +40,7 @@ from kgen.tables.targets import Target
 Triple = tuple[int, int, int]  # along m, n and k
 _SIDES = (16, 32, 64, 128)
 _LARGE_FMA_TILES = ((128, 256, 16), (256, 128, 16))
+_HOT_BYTES = 32 << 10  # of an operand that stays in L1
 _FULL_SHARE = 64  # sums in a thread, from which FMA is bound by its own rate
 
 
@@ -312,6 +313,8 @@ def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: S
     # Two operands of bytes, widened for want of an instruction, keep the loop that their costs were fitted on.
     holds = any(operand.value.dtype.bits != 8 for operand in (form.a, form.b))
     a, b = readers(draft, params, form, (facts.a, facts.b), widths, copied, holds)
+    if facts.tiles(block_m, block_n) > facts.target.sm_count:
+        a, b = (replace(x, is_hot=layout.total_bytes <= _HOT_BYTES) for x, layout in ((a, facts.a), (b, facts.b)))
     (rows, pitch), width = blocking.shared_sums, min(store_width(form, facts, split.parts), block_n & -block_n)
     code = _Code(
         grid=grid,

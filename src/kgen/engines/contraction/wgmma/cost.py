@@ -1,12 +1,17 @@
 """What a wgmma schedule does, counted for the cost model. Each term is a first guess in microseconds."""
 
+import math
+
 from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import combine_terms
 from kgen.engines.contraction.wgmma import rows as gathering
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.factors import LONGEST_RUN
+from kgen.engines.contraction.wgmma.holding import held_slot
+from kgen.engines.contraction.wgmma.pack import varying
 from kgen.engines.pipeline.sinks import Store
+from kgen.engines.pipeline.tma import Slot
 from kgen.symbolic import ceil_div
 
 _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
@@ -15,6 +20,7 @@ _ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 80, 3: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
 _EPILOGUE_REGISTERS, _LOAD_REGISTERS = 32, 26
 _PORT_BYTES = 56  # that reach an SM in a cycle
+_SAME_LINE_US = 0.009  # from one SM's read of a line to the next one's
 _COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
 _COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itself
 
@@ -37,7 +43,8 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         busy = facts.spread.tiles(own_rows) * own_rows / (facts.spread.tiles(job_rows) * job_rows)
         # The blocks of a cluster keep in step, so one that rests only saves power.
         multiplying *= max(busy, (1 + busy) / 2 * (blocking.cluster > 1))
-    loaded = waves * steps * sum(slot.loaded_bytes / slot.cluster for slot in blocking.slots)
+    held = held_slot(blocking, facts, stages, parts * joined)
+    loaded = steps * sum((1 if slot == held else waves) * slot.loaded_bytes / slot.cluster for slot in blocking.slots)
     stored = blocking.wiring.form.epilogue.main
     # Instructions that each of a warp's threads spends on one tile's epilogue.
     storing = {"tma": 0.75 * store.element_bytes, "direct": 10 / store.width, "rows": 2 + 14 / store.width}[store.kind]
@@ -55,7 +62,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     feeds = blocking.wiring.feeds
     return {
         "launch": 2.5,
-        "cluster": 0.3 * (blocking.cluster > 1),
+        "cluster": 0.3 * math.log2(blocking.cluster),
         # With half of shared memory or less, a block can start while the kernel before it ends.
         "late_start": 0.5 * ((together + 1) * layout.bytes > target.shared_bytes or blocking.roles.trades_registers),
         "joining": (joined > 1) * turns * 0.4,
@@ -76,6 +83,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         # Stores that the consumers must wait for, at one SM's share of the write rate.
         "draining": exposed * undrained_bytes / 25e3,
         "tile_changes": exposed * 0.2,
+        "slabs": exposed * blocking.blocks_m * blocking.columns / store.columns / 50,
         "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
         "operand_energy": multiplying * 4 / blocking.instruction_n,
@@ -92,6 +100,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "latency_bound": turns * steps / (stages - 1) * 0.7,
         "steps_bound": turns * steps * 0.08,
         "cache_bound": loaded / 50e3,
+        "same_lines_bound": _most_reads(blocking, facts, held) * _SAME_LINE_US,
         "memory_bound": facts.total_bytes / target.bytes_per_us,
         # A gathering producer waits for its loads and then cuts them up, with nothing to overlap either.
         "gather_bound": waves * steps * (0.8 + gathered / 12e3) * bool(gathered),
@@ -104,6 +113,18 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
+
+
+def _most_reads(blocking: Blocking, facts: Facts, held: Slot | None) -> float:
+    """How often one line of an operand is asked for."""
+    form, reads = blocking.wiring.form, []
+    for slot, operand, others in (
+        (blocking.a, form.a, facts.n / blocking.tile[1]),
+        (blocking.b, form.b, facts.m / blocking.tile[0]),
+    ):
+        tiles = others * (1 if varying(form.batch, operand) else facts.batch)
+        reads.append((facts.target.sm_count if slot == held else tiles) / slot.cluster)
+    return max(reads)
 
 
 def _spilled_registers(blocking: Blocking) -> int:

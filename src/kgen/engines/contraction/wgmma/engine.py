@@ -27,6 +27,7 @@ from kgen.symbolic import ceil_div, round_up
 from kgen.tables.targets import MAX_CLUSTER, Target
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+_FEW_WAVES, _SHORT_SIDE = 3, 1024
 _PAIRED_WIDTHS = tuple(range(16, LONGEST_SIDE // 2 + 1, 16))
 _STAGES = 8
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
@@ -43,6 +44,22 @@ def _streams(facts: Facts, way: Way) -> bool:
     return facts.k >= _STREAMING_K and min(facts.m, facts.n) <= _STREAMING_ROWS * (1 + bool(way.widening))
 
 
+def _fitted_widths(facts: Facts, height: int) -> list[int]:
+    """Those that cut a short side into the fewest tiles, or that just fill a few waves."""
+    rows, fewest = facts.tiles(height, max(1, facts.n)), ceil_div(facts.n, LONGEST_SIDE)
+    filling = (waves * facts.target.sm_count // max(1, rows) for waves in range(1, _FEW_WAVES + 1))
+    widths = {round_up(ceil_div(facts.n, count), 16) for count in (fewest, fewest + 1, *filling) if count}
+    return sorted(width for width in widths if 64 < width <= LONGEST_SIDE)
+
+
+def _clusters(facts: Facts, tile: tuple[int, int, int]) -> list[int]:
+    """Fewer SMs can form clusters of 4, so those are only for one wave."""
+    rows, is_long = ceil_div(facts.m, tile[0]), facts.k > 2 * tile[2]
+    fours = facts.tiles(4 * tile[0], tile[1])
+    in_fours = rows % 4 == 0 and facts.k >= _STREAMING_K and fours <= cost.resident_clusters(facts.target, 4, 1)
+    return [1, *[2] * (is_long and (rows % 2 == 0 or rows > 16)), *[4] * (in_fours and not facts.spread)]
+
+
 def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     wiring = way.wiring
     block_k = wiring.depth or min((depth for depth in way.depths if depth >= facts.k), default=way.depths[0])
@@ -56,6 +73,8 @@ def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     spare = facts.batch * facts.m * facts.n // (4 * facts.target.sm_count)
     least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))
     sizes = [(m, n) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
+    if not (wiring.twin or wiring.box_rows):
+        sizes += [(m, n) for m in heights for n in _fitted_widths(facts, m) if m * n >= least and (m, n) not in sizes]
     # With few columns, a shallow step is over before the next one's factors have come.
     tiles = [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]
     deep = [(m, n, depth) for m, n in sizes for depth in way.deeper if _streams(facts, way) and 3 * depth <= facts.k]
@@ -80,14 +99,11 @@ def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Block
     sms, may_take_turns = facts.target.sm_count, way.arithmetic.fold.overlaps and not way.widening
     table = table_groups(way.wiring.form, request.values)
     for tile in request.options("tile", _tiles(facts, way)):
-        rows = ceil_div(facts.m, tile[0])
         many = facts.tiles(*tile[:2]) > sms
         for pingpong in request.options("pingpong", YES_NO if many and may_take_turns else ("no",)):
             takes_two = pingpong == "yes" or tile[0] % 128 == 0 or tile[1] > LONGEST_SIDE
             consumers = request.options("consumers", (2,) if takes_two else (1,))
-            clusters = request.options(
-                "cluster", (1, 2) if (rows % 2 == 0 or rows > 16) and facts.k > 2 * tile[2] else (1,)
-            )
+            clusters = request.options("cluster", _clusters(facts, tile))
             for count, cluster in itertools.product(consumers, clusters):
                 tiles = facts.tiles(tile[0] * cluster, tile[1]) * cluster
                 alone = Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster, table=table)
@@ -142,7 +158,7 @@ def _propose(form: Contraction, request: Request) -> Iterator[Candidate | Reject
     )
     either_way = (
         isinstance(form, Convolution)
-        or (m < n and (m <= 128 or arithmetic.transform.in_registers))
+        or (m < n and (m <= 128 or (m < _SHORT_SIDE and m % 128) or arithmetic.transform.in_registers))
         or few_waves
         or form.groups
     )

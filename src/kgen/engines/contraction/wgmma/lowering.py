@@ -11,6 +11,7 @@ from kgen.engines.contraction.split import combine, destination
 from kgen.engines.contraction.wgmma.arithmetic import PAIRED_TEMPLATE, Arithmetic
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.feeds import Gather
+from kgen.engines.contraction.wgmma.holding import held_slot, holding_conditions
 from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
 from kgen.engines.contraction.wgmma.rows import RowFeed, RowGather, lag
 from kgen.engines.contraction.wgmma.scaling import ScalingCode
@@ -33,6 +34,7 @@ class _Code(PipelineCode):
     template = "contraction/wgmma/kernel.j2"
     a: Slot
     b: Slot
+    held: Slot | None
     gathers: list[Gather]
     rows: RowGather | None
     lag: int
@@ -91,6 +93,8 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
     transform, takers = blocking.arithmetic.transform, further_sinks(form)
     begin(draft, form, "_".join([*(taker.label for taker in takers), transform.label]), blocking.tile, parts * stages)
     draft.require([ONE.at_most(extent_of(form.k))])
+    if held := held_slot(blocking, facts, stages, parts):
+        draft.require(holding_conditions(blocking, held, stages))
     stored_parts = parts // blocking.joined
     sums, layout = (
         destination(draft, form, stored_parts),
@@ -120,6 +124,7 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
         layout=layout,
         a=blocking.a,
         b=blocking.b,
+        held=held,
         loads=loads,
         gathers=[feed for feed in feeds if isinstance(feed, Gather)],
         rows=next((feed for feed in feeds if isinstance(feed, RowGather)), None),
