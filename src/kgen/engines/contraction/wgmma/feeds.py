@@ -10,12 +10,13 @@ from kgen.engines.contraction.facts import Layout, layout_of
 from kgen.engines.contraction.operands import MatrixReader
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.im2col.walk import TapWalk
-from kgen.engines.contraction.wgmma.pack import pack, pack_cost, varying
+from kgen.engines.contraction.wgmma.pack import LINE_ALIGNMENT, pack, pack_cost, varying
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, plus, tensor_map
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Access, Group, Merger, extent_of, is_ragged
+from kgen.symbolic import round_up
 from kgen.tables.dtypes import F32, TF32, DType
 
 
@@ -147,5 +148,7 @@ def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, 
     access = stored_as(operand, dtype)
     in_place = access is not None and request.holds(map_conditions(access, axes))
     elements = extent_of(batch + rows + k)(request.values)
-    pack_bytes = 0 if in_place else pack_cost(layout, elements, elements * planes * dtype.bytes)
+    line = max(1, extent_of(axes[0])(request.values))
+    written_bytes = elements // line * round_up(line * dtype.bytes, LINE_ALIGNMENT) * planes
+    pack_bytes = 0 if in_place else pack_cost(layout, elements, written_bytes)
     return MatrixFeed(operand, form.batch, rows, k, layout, k_major, pack_bytes, planes)
