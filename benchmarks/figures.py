@@ -24,10 +24,12 @@ class Group:
     kernels: str  # a regular expression for the start of their names
     role: str = "whole"  # or the calls of one peer, "floor", or "best" for the faster of eager and compiled
     floors_us: tuple[float, float] = (0, math.inf)
+    m: tuple[int, ...] = ()  # any, if empty
 
     def pick(self, files: dict[str, list[Row]]) -> list[Row]:
         least, most = self.floors_us
-        return [x for x in files[self.file] if re.match(self.kernels, x["kernel"]) and least <= x["floor_us"] < most]
+        rows = [x for x in files[self.file] if re.match(self.kernels, x["kernel"]) and least <= x["floor_us"] < most]
+        return [x for x in rows if not self.m or x["sizes"]["m"] in self.m]
 
 
 LARGE = (50, math.inf)
@@ -80,11 +82,25 @@ MODEL_GROUPS = (
     Group("the large gathers, scatters and concats | a copy", "models*", "embed|append|concat", "copy", (10, math.inf)),
     Group(f"a projection with cross-entropy, 128,256 words | {BEST}", "models*", "loss", "best", (3000, math.inf)),
     Group("50,304 words | the same", "models*", "loss", "best", (0, 3000)),
-    Group(f"attention | {SDPA}", "models*", "(sweep|model)_"),
-    Group("those of real models | the same", "models*", "model_"),
-    Group("masks and score functions | FlexAttention", "models*", "variant_", "flex_attention"),
-    Group(f"decoding | {SDPA}", "models*", "contiguous"),
-    Group("latent decoding | a copy", "models*", "latent", "copy"),
+    Group(f"attention | {SDPA}", "models*", "(sweep|model)_[a-z]+$"),
+    Group("those of real models | the same", "models*", "model_[a-z]+$"),
+    Group("masks and score functions | FlexAttention", "models*", "variant_[a-z]+$", "flex_attention"),
+    Group(f"decoding | {SDPA}", "models*", "contiguous$"),
+    Group("latent decoding | a copy", "models*", "latent$", "copy"),
+    Group(f"attention, forward and backward | {SDPA}", "models*", "(sweep|model)_.*_grad"),
+    Group("its variants | FlexAttention", "models*", "variant_.*_grad", "flex_attention"),
+    *(
+        Group(f"4-bit weights, m in {m} | dense 16-bit cuBLASLt", "models*", "int4", "dense weights", m=m)
+        for m in ((1, 16), (64,), (256,), (4096,))
+    ),
+    Group("the same, m = 1 | `_weight_int4pack_mm`", "models*", "int4", "_weight_int4pack_mm", m=(1,)),
+    Group("8-bit weights | dense 16-bit cuBLASLt", "models*", "int8_weights", "bare"),
+    Group("fp8 in blocks | `_scaled_mm`", "models*", "deepseek_fp8", "_scaled_mm"),
+    Group("fp8 with row scales | the same", "models*", "fp8_rows", "_scaled_mm"),
+    Group("int8 by int8 | `_int_mm`", "models*", "int8$", "_int_mm"),
+    Group("grouped matmuls | `_grouped_mm`", "models*", "grouped$", "_grouped_mm"),
+    Group("half of the rows in one group | the same", "models*", "skewed$", "_grouped_mm"),
+    Group(f"a layer of experts | {BEST}", "models*", "experts$", "best"),
 )
 
 

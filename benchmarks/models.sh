@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Races the kernels of whole models, on a GPU: benchmarks/models.sh DIR [TABLE...] [OPTION...]
-# The tables are graphs, indices, attention and variants; with none named, all are raced. Options go to `kgen bench`.
+# With no table named, all are raced. Options go to `kgen bench`: --grad adds the backward passes.
 # Tables that are named together and have the same peers share one race, and so start PyTorch and Inductor once.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 out=$1
 shift
-tables=()
+known=(graphs indices attention variants quantised experts) tables=()
 while [ $# -gt 0 ] && [[ $1 != -* ]]; do tables+=("$1") && shift; done
-[ ${#tables[@]} -gt 0 ] || tables=(graphs indices attention variants)
+[ ${#tables[@]} -gt 0 ] || tables=("${known[@]}")
 
 compiled=() plain=() parts=()
 for table in "${tables[@]}"; do
@@ -17,7 +17,9 @@ for table in "${tables[@]}"; do
   indices) compiled+=("$here/indices.kgen") ;;
   attention) plain+=("$here/attention.kgen" "$here/decoding.kgen") ;;
   variants) compiled+=("$here/attention-variants.kgen") ;;
-  *) echo "there is no table $table; there are graphs, indices, attention and variants" >&2 && exit 2 ;;
+  quantised) plain+=("$here/quantised.kgen") ;;
+  experts) compiled+=("$here/experts.kgen") ;;
+  *) echo "there is no table $table; there are ${known[*]}" >&2 && exit 2 ;;
   esac
 done
 mkdir -p "$out"
