@@ -29,7 +29,7 @@ class Group:
     def pick(self, files: dict[str, list[Row]]) -> list[Row]:
         least, most = self.floors_us
         rows = [x for x in files[self.file] if re.match(self.kernels, x["kernel"]) and least <= x["floor_us"] < most]
-        return [x for x in rows if not self.m or x["sizes"]["m"] in self.m]
+        return [x for x in rows if not self.m or any(f"[m={m}," in x["name"] for m in self.m)]
 
 
 LARGE = (50, math.inf)
