@@ -98,6 +98,13 @@ def test_an_operand_that_all_tiles_share_is_loaded_once_if_it_fits(device, sched
     assert re.findall(r"first_job\) load_(\w)", choice.instance.body) == [held] * bool(held)
 
 
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]])
+@pytest.mark.parametrize("shape", ["tile=96x128x16, warps=2x4x1, stages=4", "tile=32x32x32, warps=2x1x2, stages=3"])
+def test_f64_loads_its_fragments_across_the_barrier(device, shape, layout):
+    (choice,) = check(device, linear(f"engine=mma, {shape}", "f64 f64 f64", layout))
+    assert "Fragments next" in choice.instance.body
+
+
 def test_a_cluster_adds_up_a_split_with_no_second_launch():
     ((_, choice),) = choices(linear("engine=wgmma, tile=64x64x64, split=3, combine=cluster"))
     assert [launch.cluster for launch in choice.plan.launches] == [3]

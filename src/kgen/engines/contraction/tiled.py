@@ -33,13 +33,14 @@ from kgen.engines.schedule import Candidate, Engine, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.loops import extent_of
 from kgen.symbolic import ceil_div
-from kgen.tables.dtypes import TF32
+from kgen.tables.dtypes import F64, TF32
 from kgen.tables.matrix import INSTRUCTIONS, MatrixInstruction, engines_of
 from kgen.tables.targets import Target
 
 Triple = tuple[int, int, int]  # along m, n and k
 _SIDES = (16, 32, 64, 128)
 _LARGE_FMA_TILES = ((128, 256, 16), (256, 128, 16))
+_FINER_F64_TILES = ((96, 128, 16), (96, 128, 32))  # for a fuller last wave
 _HOT_BYTES = 32 << 10  # of an operand that stays in L1
 _FULL_SHARE = 64  # sums in a thread, from which FMA is bound by its own rate
 
@@ -68,6 +69,14 @@ class _Blocking:
             and all(x.element_bytes == 4 and not x.lies_along_k and (x.copied or x.turned) for x in tiles)
             and not any(access.guards for access in form.accesses)
         )
+
+    def runs_ahead(self, stages: int) -> bool:
+        """Whether a warp has the next step's first fragments before it ends this one, so that none waits at the barrier.
+
+        f64 needs that: its sums leave no room for a second block to fill the pause.
+        """
+        op, is_copied = self.multiplier.instruction, self.a.copied and self.b.copied
+        return op is not None and op.a_type == F64 and is_copied and stages > 2 and self.warp_tile[2] > op.k
 
     @property
     def blocks_promised(self) -> int:
@@ -120,6 +129,8 @@ def _tiles(facts: Facts, multiplier: Multiplier) -> list[Triple]:
         depths = (128, 256) if size == 8 and multiplier.instruction else depths
         ks = {max(granule_k, min(depth // size, power_of_two(facts.k))) for depth in depths}
         tiles += [(m, n, k) for k in sorted(ks) if m * n >= least]
+    if multiplier.instruction and size == 8 and least >= 64 * 32:
+        tiles += [tile for tile in _FINER_F64_TILES if tile[0] < facts.m and tile[1] < facts.n]
     if multiplier.instruction is None and size == 4 and least >= 64 * 32 and facts.k > 64:
         tiles += [tile for tile in _LARGE_FMA_TILES if tile[0] < 2 * facts.m and tile[1] < 2 * facts.n]
     return tiles
@@ -286,6 +297,7 @@ class _Code(KernelCode):
     blocking: _Blocking
     stages: int
     copies: bool  # some operand comes by cp.async
+    runs_ahead: bool
     one_pass: bool  # shared memory holds all of the sums at once
     op: MatrixInstruction | None
     mma: str | None
@@ -323,6 +335,7 @@ def _lower(engine: str, facts: Facts, blocking: _Blocking, stages: int, split: S
         resident_blocks=blocking.blocks_promised if facts.target.name == "sm_90a" else 1,
         stages=stages,
         copies=any(copied),
+        runs_ahead=blocking.runs_ahead(stages),
         one_pass=rows == block_m,
         op=instruction,
         mma=draft.instruction("multiply_add", instruction) if instruction else None,
