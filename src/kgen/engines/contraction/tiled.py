@@ -71,12 +71,13 @@ class _Blocking:
         )
 
     def runs_ahead(self, stages: int) -> bool:
-        """Whether a warp has the next step's first fragments before it ends this one, so that none waits at the barrier.
+        """Whether a warp loads the next step's first fragments before it ends this one, and so never runs dry.
 
-        f64 needs that: its sums leave no room for a second block to fill the pause.
+        f64 needs that: its sums leave no room for a second block to fill the pause. A k of several loops takes the
+        registers for its addresses.
         """
-        op, is_copied = self.multiplier.instruction, self.a.copied and self.b.copied
-        return op is not None and op.a_type == F64 and is_copied and stages > 2 and self.warp_tile[2] > op.k
+        op, is_plain = self.multiplier.instruction, self.a.copied and self.b.copied and len(self.multiplier.form.k) == 1
+        return op is not None and op.a_type == F64 and is_plain and stages > 2 and self.warp_tile[2] > op.k
 
     @property
     def blocks_promised(self) -> int:
