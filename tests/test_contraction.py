@@ -105,6 +105,11 @@ def test_f64_loads_its_fragments_across_the_barrier(device, shape, layout):
     assert "Fragments next" in choice.instance.body
 
 
+def test_cluster_1_means_no_launch_in_clusters():
+    ((_, choice),) = choices(linear("cluster=1", size="b=1, m=64, n=1024, k=8192"))
+    assert {launch.cluster for launch in choice.plan.launches} == {1}
+
+
 def test_a_cluster_adds_up_a_split_with_no_second_launch():
     ((_, choice),) = choices(linear("engine=wgmma, tile=64x64x64, split=3, combine=cluster"))
     assert [launch.cluster for launch in choice.plan.launches] == [3]

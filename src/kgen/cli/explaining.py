@@ -1,12 +1,13 @@
 """What `kgen explain` prints."""
 
+import re
 from collections.abc import Iterator
 
 from kgen.check.advice import advice
 from kgen.check.floor import work_of
 from kgen.cli.display import counted
 from kgen.engines.pins import pinned
-from kgen.engines.schedule import Knobs, format_knobs
+from kgen.engines.schedule import Rejection, format_knobs
 from kgen.engines.select import Survey, signature
 from kgen.errors import Unsupported
 from kgen.model.graph import Load, Node, Pick, Product, Reduce, walk
@@ -141,15 +142,17 @@ def _losers(part: Part, found: Survey, count: int) -> list[str]:
     others = [row for row in texts if row[2] != part.schedule]
     leaders = {engine: (engine, estimate, text) for engine, estimate, text in reversed(others)}
     shown = sorted(list(dict.fromkeys([*leaders.values(), *others]))[:count], key=lambda row: row[1])
-    rest = [f"and {len(others) - len(shown)} more"] if len(others) > len(shown) else []
+    left = len(others) - len(shown)
+    rest = [f"and {left} more" if shown else counted(left, "schedule")] if left else []
     return [*(f"{estimate:.1f} us: {text}" for _, estimate, text in shown), *rest]
 
 
 def _rejections(found: Survey) -> Iterator[str]:
-    groups: dict[tuple[str, str], list[Knobs]] = {}
+    """One for each reason, whatever numbers it has."""
+    groups: dict[tuple[str, str], list[Rejection]] = {}
     for engine, rejection in found.rejections:
         if rejection.matters:
-            groups.setdefault((engine, rejection.reason), []).append(rejection.knobs)
-    for (engine, reason), (first, *rest) in groups.items():
-        which = f" with {format_knobs(first)}{f', and {len(rest)} more' if rest else ''}" if first else ""
-        yield f"{engine}{which}: {reason}"
+            groups.setdefault((engine, re.sub(r"\d+", "", rejection.reason)), []).append(rejection)
+    for (engine, _), (first, *rest) in groups.items():
+        which = f" with {format_knobs(first.knobs)}{f', and {len(rest)} more' if rest else ''}" if first.knobs else ""
+        yield f"{engine}{which}: {first.reason}"

@@ -232,7 +232,8 @@ def _candidates(
         yield Rejection(shape, reason)
         return
     form, sms, steps = blocking.wiring.form, facts.target.sm_count, ceil_div(facts.k, blocking.tile[2])
-    for combine in request.options("combine", _COMBINES[: 1 if "tile" in request.pins else 2]):
+    may_join = "tile" not in request.pins and request.pins.get("cluster") != 1
+    for combine in request.options("combine", _COMBINES[: 1 + may_join]):
         if combine == "launch":
             splits = (
                 [1]
