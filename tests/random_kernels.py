@@ -256,7 +256,7 @@ def column_sums(random):
     rows, columns = list("ab"[: random.randint(1, 2)]), list("cd"[: random.randint(1, 2)])
     spec, dims = Spec(random, rows + columns, 1 << 16), rows + columns
     spec.lines.append(f"let x = {spec.post_ops(spec.input(random.choice(FLOATS), dims, False), dims, 1)}")
-    spec.lines.append(f"let w = {random.choice(['tanh(x)', *ROW_FORMS]).format(', '.join(columns))}")
+    spec.lines.append(f"let w = {random.choice(['x', 'tanh(x)', *ROW_FORMS]).format(', '.join(columns))}")
     for summand in random.sample(["w", "x", "w * x"], random.randint(1, 2)):
         spec.output(random.choice(["f32", "bf16"]), columns, f"sum({summand} over {', '.join(rows)})")
     return _finish(spec, "w", dims, False)

@@ -220,7 +220,7 @@ _SCALED = "let v = x * rsqrt(mean(x * x over c) + 1e-5)"
 _NORMED = "let v = (x - mean(x over c)) * rsqrt(var(x over c) + 1e-5)"
 
 
-@pytest.mark.parametrize("work", ["let v = tanh(x)", _SCALED, _NORMED])
+@pytest.mark.parametrize("work", ["let v = x", "let v = tanh(x)", _SCALED, _NORMED])
 @pytest.mark.parametrize("columns", [1024, 200])
 def test_sums_down_the_columns_are_found_in_the_same_pass_as_the_rows(device, work, columns):
     outputs = "out dgain: bf16[c] = sum(v * g over t); out y: bf16[t, c] = v; out dbias: f32[c] = sum(g * x over t)"
@@ -246,3 +246,12 @@ def test_an_output_that_is_picked_from_is_not_worked_out_again(device):
     outputs = "out y: f32[t, v] = log_softmax(x over v); out loss: f32[] = sum(y[v=label] over t)"
     (choice,) = check(device, f"kernel staged {{ x: bf16[t, v]; label: s32[t]; {outputs}; size t=40, v=300 }}")
     assert len(choice.parts) == 2
+
+
+@pytest.mark.parametrize("value", ["x", "softmax(old(y) over c)"])
+def test_a_tally_needs_no_arithmetic_and_no_copy_of_what_its_rows_overwrite(device, value):
+    summand = "x" if value == "x" else "old(y) + x"
+    outputs = f"out y: f32[t, c] = {value}; out total: f32[c] = sum({summand} over t)"
+    ((problem, choice),) = choices(f"kernel staged {{ x: f32[t, c]; {outputs}; size t=100000, c=256 }}")
+    assert [part.region.shape for part in choice.parts] == ["tallied"]
+    validate(device, problem.program, choice, {"t": 301, "c": 256}, {})

@@ -1,7 +1,7 @@
 """Turns a choice of claims into regions that run in turn. Maps and reductions take whatever no claim has."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.engines import maps, reductions
@@ -111,7 +111,7 @@ class _Cutter:
                 continue
             tallies = self._tallies_of(space, group) if self._tallies else {}
             shape = reductions.TALLIED if tallies else reductions.SHAPE if space.over else maps.SHAPE
-            self._add_region(shape.name, group | tallies)
+            self._add_region(shape.name, group | tallies, tallies=tallies)
             self._remember(group if remembers else {})
             stores = {tensor: node for tensor, node in stores.items() if tensor not in group}
 
@@ -198,8 +198,10 @@ class _Cutter:
             for tensor, space in spaces.items()
         }
 
-    def _add_region(self, shape: str, stores: _Stores, groups: Node | None = None) -> None:
-        self._check_previous_values(stores)
+    def _add_region(
+        self, shape: str, stores: _Stores, groups: Node | None = None, tallies: Collection[Tensor] = ()
+    ) -> None:
+        self._check_previous_values(stores, tallies)
 
         def from_copy(node: Node) -> Node:
             return replace(node, tensor=self._copies.get(node.tensor, node.tensor)) if isinstance(node, Load) else node
@@ -212,17 +214,18 @@ class _Cutter:
         self.regions.append(Region(shape, _with_own_relations(program)))
         self.pending = {tensor: node for tensor, node in self.pending.items() if tensor not in stores}
 
-    def _check_previous_values(self, stores: _Stores) -> None:
+    def _check_previous_values(self, stores: _Stores, tallies: Collection[Tensor]) -> None:
         """A region that overwrites an output may read of it only the element, or the row, that it is about to store."""
         for tensor, result in stores.items():
             nodes = self._reach([result])
+            own_dims = set(total.space if tensor in tallies and (total := plain_sum(result)) else tensor.dims)
             moved = [arg for node in nodes for arg in _moved_arguments(node)]
             elsewhere = self._reach(moved)
             for node in nodes:
                 read = self._program.tensors[node.tensor] if isinstance(node, Load) else None
                 if read is None or read not in self._program.outputs or read in self._saved:
                     continue
-                in_place = node.dims == read.dims and set(tensor.dims) == set(read.dims) and node not in elsewhere
+                in_place = node.dims == read.dims and own_dims == set(read.dims) and node not in elsewhere
                 if read not in self.pending or (read in stores and not in_place):
                     self._saved.append(read)
                     raise _Overwritten

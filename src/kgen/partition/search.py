@@ -149,7 +149,7 @@ class Search:
                     best, taken[anchor] = trial, number
         if len(outline.outputs) > 1 and any(map(plain_sum, outline.program.results)):
             trial = _cut(outline, offers, taken, every, tallies=True)
-            best = min(best, trial, key=lambda cover: self._estimate_us(cover, pins))
+            best = trial if self._estimate_us(trial, pins) < min(self._estimate_us(best, pins), _REFUSED_US) else best
         if best.fuses or wanted != "yes":
             yield best
 

@@ -55,6 +55,7 @@ class Meter:
     def operations(self) -> list[int]:
         """For one element: the instructions of the first sweep, of the first two, and so on."""
         nest, taking = self.nest, [sum(map(_taking, level)) for level in self.nest.levels]
+        taking.append(len(nest.tallies))
         ends = range(1, len(self.sweeps) + 1)
         if self._keep:
             computing = [cost.arithmetic(chain(*self.sweeps[:end]), nest.varying) for end in ends]
