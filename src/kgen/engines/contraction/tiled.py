@@ -40,7 +40,7 @@ from kgen.tables.targets import Target
 Triple = tuple[int, int, int]  # along m, n and k
 _SIDES = (16, 32, 64, 128)
 _LARGE_FMA_TILES = ((128, 256, 16), (256, 128, 16))
-_FINER_F64_TILES = ((96, 128, 16), (96, 128, 32))  # for a fuller last wave
+_FINER_F64_TILES = ((96, 64, 16), (96, 128, 16))  # for a fuller last wave
 _HOT_BYTES = 32 << 10  # of an operand that stays in L1
 _FULL_SHARE = 64  # sums in a thread, from which FMA is bound by its own rate
 
