@@ -15,7 +15,10 @@ from kgen.tables.targets import Target
 CYCLES_PER_US = 1700
 DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, infinity would take the largest
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
-UNFITTED = {"reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads")}
+UNFITTED = {
+    "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
+    **dict.fromkeys(("wgmma", "im2col"), ("same_lines_bound", "slabs")),
+}
 _RESERVED_SHARED_BYTES = 1024
 _GROUP_SMS = 16
 

@@ -61,8 +61,6 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "waves_bound": 0.12,
     },
     "im2col": {
-        "same_lines_bound": 1.0,
-        "slabs": 0.3,
         "alone_bound": 0.497,
         "cache_bound": 0.11,
         "cluster": 1.14,
@@ -237,8 +235,6 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "written_breaks": 0.185,
     },
     "wgmma": {
-        "same_lines_bound": 1.0,
-        "slabs": 0.3,
         "alone_bound": 0.662,
         "cache_bound": 0.0523,
         "cluster": 1.29,

@@ -34,9 +34,7 @@ def split(nest: Nest, count: int, atomic: bool, values: Values) -> Split:
 
     def saved(value: Node, loops: Group) -> tuple[Store, Node]:
         access = temporary(temporaries, prefix, value.dtype, loops)
-        load = Load(value.dtype, (), (), access.pointer.buffer)
-        leaves[load] = access
-        return Store(value, access, adds=atomic), load
+        return Store(value, access, adds=atomic), _read_back(access, leaves)
 
     partials: list[Store] = []
     merged: dict[tuple[Node, str], Node] = {}
@@ -73,11 +71,17 @@ def tallied(nest: Nest, count: Int, values: Values) -> Split:
     partials, totals = {}, []
     for store in nest.tallies:
         access = temporary(temporaries, "tally", store.value.dtype, (part, *nest.reduced))
-        leaves[load := Load(store.value.dtype, (), (), access.pointer.buffer)] = access
         partials[store] = replace(store, access=access)
-        totals.append(Store(cast(total_of(load), store.access.dtype), store.access))
+        totals.append(Store(cast(total_of(_read_back(access, leaves)), store.access.dtype), store.access))
     first_sweep = replace(nest, stores=tuple(partials.get(store, store) for store in nest.stores))
     return Split([], first_sweep, (part,), [nest_of(nest.reduced, [part], leaves, totals, values)], temporaries)
+
+
+def _read_back(access: Access, leaves: dict[Node, Access]) -> Node:
+    """A later kernel's load of a temporary, which is added to `leaves`."""
+    load = Load(access.dtype, (), (), access.pointer.buffer)
+    leaves[load] = access
+    return load
 
 
 def _used(leaves: Mapping[Node, Access], stores: Sequence[Store]) -> dict[Node, Access]:

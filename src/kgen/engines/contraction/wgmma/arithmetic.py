@@ -73,6 +73,11 @@ class Arithmetic:
         """The steps in k that it can take, deepest first."""
         return tuple(width // self.b_type.bytes for width in self.transform.line_bytes)
 
+    @property
+    def is_plain(self) -> bool:
+        """wgmma reads both operands from the ring, and adds to the sums itself."""
+        return (self.transform, self.fold) == (PLAIN, CHAINED)
+
     def a_registers(self, block_k: int) -> int:
         """A thread's, for one step of 64 rows: each of 128 threads has half a row, in registers of 4 bytes."""
         return self.transform.a_pieces * block_k // 2 * self.b_type.bytes // 4

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.engines.contraction.groups import table_bytes
-from kgen.engines.contraction.wgmma.arithmetic import CHAINED, PLAIN, Arithmetic
+from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Wiring
 from kgen.engines.contraction.wgmma.gather import GatherFeed
 from kgen.engines.contraction.wgmma.quantised import Way
@@ -213,8 +213,9 @@ class Blocking:
             return "it widens tiles whose rows are a power of two"
         if block_n % (self.b.box_rows or 1):
             return f"this loader fills a multiple of {self.b.box_rows} of a tile's n"
-        is_plain = (self.arithmetic.transform, self.arithmetic.fold) == (PLAIN, CHAINED)
-        if self.wiring.form.ragged == "k" and (not is_plain or any(slot.k_major for slot in self.slots)):
+        if self.wiring.form.ragged == "k" and (
+            not self.arithmetic.is_plain or any(slot.k_major for slot in self.slots)
+        ):
             return "it sums over groups only of 16-bit operands that are not contiguous along the sum"
         if self.b.lines % (8 * self.cluster):
             return "each block of a cluster loads a multiple of 8 lines of b"

@@ -83,7 +83,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         # Stores that the consumers must wait for, at one SM's share of the write rate.
         "draining": exposed * undrained_bytes / 25e3,
         "tile_changes": exposed * 0.2,
-        "slabs": exposed * blocking.blocks_m * blocking.columns / store.columns / 50,
+        "slabs": exposed * blocking.blocks_m * blocking.columns / store.columns * 0.006,
         "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
         "operand_energy": multiplying * 4 / blocking.instruction_n,

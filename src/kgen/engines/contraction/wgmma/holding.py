@@ -4,7 +4,6 @@ L2 serves one line to one SM at a time, so thousands of tiles that ask for the s
 """
 
 from kgen.engines.contraction.facts import Facts
-from kgen.engines.contraction.wgmma.arithmetic import CHAINED, PLAIN
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.pack import varying
 from kgen.engines.pipeline.tma import Slot
@@ -14,9 +13,10 @@ from kgen.symbolic import Int
 
 def held_slot(blocking: Blocking, facts: Facts, stages: int, parts: int) -> Slot | None:
     """A block's first tile leaves its step number n in stage number n, where later tiles find it."""
-    wiring, form, kind = blocking.wiring, blocking.wiring.form, blocking.arithmetic
-    is_plain = (kind.transform, kind.fold) == (PLAIN, CHAINED) and parts == 1
-    if not is_plain or form.groups or wiring.walk or wiring.twin or blocking.gathering or blocking.abreast:
+    wiring, form = blocking.wiring, blocking.wiring.form
+    if not blocking.arithmetic.is_plain or parts > 1:
+        return None
+    if form.groups or wiring.walk or wiring.twin or blocking.gathering or blocking.abreast:
         return None
     if facts.k > stages * blocking.tile[2] or facts.tiles(*blocking.tile[:2]) <= facts.target.sm_count:
         return None
