@@ -83,6 +83,7 @@ VARIANTS = {
         "more": "ends: s32[n]; size n=3, ends=(20, 21, 66)",
     },
     "dense mask": {"keep": "allowed", "more": "allowed: bool[b, i, j]"},
+    "bias of each head": {"logit": "s + bias", "keep": "bias > -1", "more": "bias: bf16[b, (g, u), i, j]"},
     "soft cap": {"logit": "5 * tanh(s / 5)", "keep": CAUSAL},
     "alibi": {"logit": "s + slope * (index(j) - index(i))", "more": "slope: f32[(g, u)]", "keep": CAUSAL},
     "table": {"logit": "s + bias[r=index(j) - index(i) + 30]", "more": "bias: bf16[g, r]; size r=61"},

@@ -371,6 +371,14 @@ def test_what_is_saved_follows_the_cost(problem, stored, read, products):
     assert (backward.loaded, len(backward.products)) == ({"x", "w", "dy", *read}, products)
 
 
+def test_hidden_values_are_saved_beside_what_they_follow_from():
+    problem = problem_of("""x: bf16[t, c]; up: bf16[f, c]; down: bf16[o, f]; size t=4096, c=4096, f=4096, o=4096
+        out y: bf16[t, o] = matmul(bf16(gelu_erf(matmul(x, up over c))), down over f)""")
+    chosen = saving(problem.program, ["up", "down"], [True, True])
+    assert chosen.backward(["down"], ["y"]).loaded == {"dy", "saved1"}
+    assert chosen.backward(["up"], ["y"]).loaded == {"dy", "down", "x", "saved0"}
+
+
 def test_what_a_choice_follows_from_is_stored_unrounded():
     problem = linear(value="sum(topk(z over n to r) over r) * b", sizes="m=4096, n=256, k=4096, r=8")
     chosen = saving(problem.program, ["x"], [True])

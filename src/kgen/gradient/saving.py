@@ -1,6 +1,7 @@
 """Chooses what a forward pass keeps for its backward pass, which works out the rest again.
 
 An output is at hand, and costs nothing. A product's result is stored if that is quicker than a second product.
+So is another product's operand that follows from it element by element, such as an MLP's hidden values.
 The logsumexp of a product that is not stored is itself stored, since it is small.
 """
 
@@ -81,6 +82,11 @@ def saving(program: Program, wanted: Sequence[str], storing: Sequence[bool]) -> 
         if is_worth and product in (nodes := needed(roots)):
             value = _last_gate(program, product, nodes, roots)
             store(value, rounded_type(product) if value.dtype == product.dtype and value not in exact else value.dtype)
+    # The forward pass writes such an operand to memory anyway, and the backward pass would have to do so again.
+    for operand in (x for node in needed(roots) if isinstance(node, Product) for x in node.args):
+        is_shared = any(operand in product.args for product in program.products)
+        if is_shared and _follows_from(operand, needed([operand]), saved):
+            store(operand, operand.dtype)
     for total in filter(_is_logsumexp, needed(roots)):
         if any(isinstance(node, Product) for node in needed([total])):
             store(total, total.dtype)
@@ -120,6 +126,13 @@ def _is_extreme(node: Node) -> bool:
 
 def _is_logsumexp(node: Node) -> bool:
     return isinstance(node, Reduce) and node.reduction.name == "logsumexp"
+
+
+def _follows_from(operand: Node, steps: Sequence[Node], saved: Collection[Node]) -> bool:
+    """Whether it takes elementwise work on a saved value of its own shape."""
+    sources = (x for step in steps for x in step.args if x in saved)
+    is_elementwise = any(isinstance(x, Apply) for x in steps) and not any(isinstance(x, Collective) for x in steps)
+    return is_elementwise and not operand.dtype.is_packed and any(set(x.dims) == set(operand.dims) for x in sources)
 
 
 def _last_gate(program: Program, product: Product, needed: Sequence[Node], roots: Sequence[Node]) -> Node:

@@ -15,6 +15,7 @@ from kgen.normal.loops import Access, Group, Loop, dense_access, extent_of
 from kgen.symbolic import ONE, ZERO, ceil_div
 from kgen.tables.dtypes import BOOL, S64
 
+_SURVEY_THREADS = 512  # for a tile of rows by keys. A warp alone would wait for memory hundreds of times in turn.
 _RULES = {
     "+": "sum",
     "-": "difference",
@@ -63,6 +64,9 @@ def _is_surveyed(form: Scored, node: Node) -> bool:
     axes = [group for group in (form.m, form.n) if varies(node, group)]
     loads = [x for x in walk([node]) if x in form.leaves and not form.leaves[x].counts]
     whole = [x for x in loads if all(varies(x, axis) for axis in axes)]
+    # Floats that each head has to itself are a bias, whose -inf are too rare to be worth a second read.
+    if form.batch and any(x.dtype.is_float and all(varies(x, (y,)) for y in (*form.batch, *form.m)) for x in whole):
+        return False
     return bool(axes) and not node.dtype.is_float and any(len(axes) == 1 or form.leaves[x].is_affine for x in whole)
 
 
@@ -94,7 +98,10 @@ def _launch_survey(draft: Draft, form: Scored, node: Node, tile: tuple[int, int]
         extents=(writer.extent("m"), writer.extent("n")),
         address=where.address("ranges", table, writable=True),
     )
-    draft.launch("survey", code, writer.params, blocks=extent_of(cells), threads=draft.target.lanes)
+    threads = _SURVEY_THREADS if len(axes) == 2 else draft.target.lanes
+    warps = threads // draft.target.lanes
+    ends_bytes = 2 * S64.bytes * warps * (warps > 1)
+    draft.launch("survey", code, writer.params, blocks=extent_of(cells), threads=threads, shared_bytes=ends_bytes)
     return Survey(table, tiles)
 
 

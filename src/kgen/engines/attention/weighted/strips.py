@@ -1,6 +1,7 @@
 """Weighted sums strip by strip, as plain products. Each is lowered once, and launched for every strip."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -17,14 +18,15 @@ from kgen.symbolic import Int, Values, ceil_div, var
 
 _GRANULE = 128  # a strip starts at a multiple of this, so that its views are aligned as their tensors are
 _MOST_STRIPS = 64
+_LARGEST_STRIP = MOST_STORED_WEIGHTS * 9 // 8  # in weights, so that a few too many do not cost another strip
 _PRODUCT = contraction.SHAPES[0]
 
 
 def _places(form: Strips, count: int) -> list[dict[str, Int]]:
     """The last strip is the longest and the least regular, so what suits it suits the others."""
     whole = var(form.dim)
-    length = whole // (count * _GRANULE) * _GRANULE
-    return [{FIRST: length * at, STRIP: length if at + 1 < count else whole - length * at} for at in range(count)]
+    firsts = [whole // _GRANULE * at // count * _GRANULE for at in range(count)]
+    return [{FIRST: first, STRIP: end - first} for first, end in itertools.pairwise([*firsts, whole])]
 
 
 def _variables(form: Strips, count: int) -> dict[str, Int]:
@@ -46,8 +48,10 @@ def _best(shape: Shape, programs: Iterable[Program], request: Request) -> list[C
 
 def _propose(form: Strips, request: Request) -> Answers:
     most = min(_MOST_STRIPS, request.values[form.dim] // _GRANULE)
-    fewest = ceil_div(math.prod(request.values[dim] for dim in form.weights), MOST_STORED_WEIGHTS)
-    for count in request.options("strips", {max(2, min(fewest * times, most)) for times in (1, 2)}):
+    fewest = ceil_div(math.prod(request.values[dim] for dim in form.weights), _LARGEST_STRIP)
+    # The count decides how full the last wave of each product is.
+    counts = {max(2, min(count, most)) for count in (fewest, fewest + 1, fewest + 2, 2 * fewest)}
+    for count in request.options("strips", sorted(counts)):
         if not 2 <= count <= most:
             yield Rejection({"strips": count}, f"it has 2 to {_MOST_STRIPS} strips, each at least {_GRANULE} long")
             continue
@@ -57,8 +61,7 @@ def _propose(form: Strips, request: Request) -> Answers:
         except Unsupported as refusal:
             yield Rejection({"strips": count}, refusal.cause)
             continue
-        strips = request.values[form.dim] / own.values[STRIP]
-        estimate_us = strips * sum(x.estimate_us for x in products) + sum(x.estimate_us for x in endings)
+        estimate_us = count * sum(x.estimate_us for x in products) + sum(x.estimate_us for x in endings)
         yield Candidate({"strips": count}, estimate_us, functools.partial(_lower, form, count, products, endings))
 
 
