@@ -46,6 +46,21 @@ def test_the_matmul_engines_read_the_windows_themselves(device, direction, engin
     check(device, conv(direction, f"{AWKWARD}, g=2, c=5, k=8", f"engine={engine}", layout, t, out))
 
 
+@pytest.mark.parametrize("schedule", ["tile=64x32x64, split=1", "tile=64x32x16, split=4, stages=3"])
+def test_a_weight_gradient_reads_channels_first_in_place(device, schedule):
+    size = "n=3, g=2, h=9, w=8, c=40, k=70, r=1, s=1"
+    (choice,) = check(device, conv("weight", size, f"engine=wgmma, {schedule}", "first"))
+    assert launches(choice)[0] == "wgmma"
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_filter_that_covers_the_image_is_a_matmul(device, direction, layout):
+    check(device, conv(direction, "n=9, g=1, h=3, w=6, c=8, k=24, r=3, s=6, stride=(1, 2)", "engine=wgmma", layout))
+    ((_, choice),) = choices(conv(direction, "n=128, g=1, h=7, w=7, c=512, k=4096, r=7, s=7", layout=layout))
+    assert choice.estimate_us < 100
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_the_gather_loader_takes_f32_with_a_window_of_one_pixel(device, direction):
     size, schedule = "n=2, g=1, h=5, w=7, c=37, k=21", "engine=wgmma, loader=gather, tile=64x32x32, split=1, stages=2"

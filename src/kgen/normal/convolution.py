@@ -161,7 +161,8 @@ def _groups(program: Program, product: Product, dimensions: Dimensions, slides: 
 
     summed = [dim for dim in other.dims if dim not in kept]
     last = slides[-1].axis
-    if product.kind != "conv_bwd_weight" and (image.dims[-1] not in sliding or last.stride == ONE):
+    has_next_pixel = last.stride == ONE and last.pixel.extent != ONE
+    if product.kind != "conv_bwd_weight" and (image.dims[-1] not in sliding or has_next_pixel):
         # Neighbouring loads then follow the image's channels, or else its pixels.
         summed.sort(key=lambda dim: dim in product.over)
     batch = group(dim for dim in kept if side(dim) in ((True, True), (False, False)))
@@ -170,4 +171,4 @@ def _groups(program: Program, product: Product, dimensions: Dimensions, slides: 
     if any(one.axis.tap_guards for one in slides):
         return [(*phases, *batch), m, n, group(summed)]
     # All phases read the same pixels of the image, so they are more columns of one product.
-    return [batch, m, (*phases, *n), group(summed)]
+    return [batch, m, (*n, *phases) if kept[-1] in sliding else (*phases, *n), group(summed)]

@@ -194,6 +194,15 @@ class Access:
         return conditions + self.uniform(along, width)
 
 
+def widened(access: Access, loop: Loop | None, wider: Loop) -> Access:
+    """An access in terms of a loop that runs past the end of its own."""
+    index = Affine({wider: ONE})
+    renamed = {loop: index} if loop else {}
+    guards = [replace(guard, position=substituted(guard.position, renamed)) for guard in access.guards]
+    guards.append(Guard(index, loop.extent if loop else ONE))
+    return replace(access, offset=substituted(access.offset, renamed), guards=tuple(guards))
+
+
 def dense_access(pointer: Pointer, dtype: DType, loops: Sequence[Loop], pitch: Int | None = None) -> Access:
     """A buffer laid out in the order of the loops. `pitch` pads the last one."""
     extents = [loop.extent for loop in loops]

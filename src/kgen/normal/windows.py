@@ -9,6 +9,7 @@ from kgen.normal.loops import Affine, Group, Guard, Loop
 from kgen.symbolic import ONE, ZERO, Int, Values, lift, var
 
 MAX_PADDED = 1 << 30  # positions are counted in 32 bits, with room for a last tile's overhang
+_LONGEST_COVER = 64  # so that the phases of three axes stay within their limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +62,11 @@ class Slide:
 
 def slide(window: Window, sizes: Values, backward_data: bool) -> Slide:
     geometry = window.geometry
-    phased = backward_data and geometry.stride(sizes) > 1
+    covers = _covers(window, sizes)
+    phased = backward_data and (geometry.stride(sizes) > 1 or covers)
     known = _known(window, geometry, sizes, phased)
+    if covers:
+        known[window.image] = var(window.tap).substitute(known)
     reach = var(window.image) + geometry.pad_before + geometry.pad_after
     conditions = (reach.at_most(MAX_PADDED), *(var(name).equals(value) for name, value in known.items()))
     image, taps, convolved = (var(dim).substitute(known) for dim in (window.image, window.tap, window.convolved))
@@ -70,9 +74,9 @@ def slide(window: Window, sizes: Values, backward_data: bool) -> Slide:
         x.substitute(known) for x in (geometry.stride, geometry.dilation, geometry.pad_before, geometry.pad_after)
     )
     if phased:
-        axis, indices, guards = _phases(
-            window, image, convolved, taps.value, stride.value, dilation.value, before.value
-        )
+        # A lone window may as well have a stride of its own length, which gives each phase one tap.
+        step = taps if covers else stride
+        axis, indices, guards = _phases(window, image, convolved, taps.value, step.value, dilation.value, before.value)
         return Slide(axis, indices, guards, known, conditions)
     # A pixel loop is named for the image, whose size is the one that a problem gives.
     tap, padded = Loop(taps), (before, after) != (ZERO, ZERO)
@@ -90,6 +94,13 @@ def slide(window: Window, sizes: Values, backward_data: bool) -> Slide:
 
 def _at(loop: Loop) -> Affine:
     return Affine({loop: ONE})
+
+
+def _covers(window: Window, sizes: Values) -> bool:
+    """Whether the filter is just as long as the image, so that the convolution is a matmul along this axis."""
+    geometry = window.geometry
+    is_bare = geometry.dilation(sizes) == 1 and not geometry.pad_before(sizes) and not geometry.pad_after(sizes)
+    return is_bare and 1 < sizes[window.tap] == sizes[window.image] <= _LONGEST_COVER
 
 
 def _known(window: Window, geometry: Geometry, sizes: Values, phased: bool) -> dict[str, Int]:
@@ -147,5 +158,5 @@ def _phases(
             gaps > 1 or taps < period,
         ),
         {window.image: in_image, window.tap: _at(source), window.convolved: _at(position)},
-        {window.image: (Guard(in_image, image),)},
+        {window.image: () if (image, shift, gaps) == (lift(stride), 0, 1) else (Guard(in_image, image),)},
     )

@@ -15,7 +15,7 @@ from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, plus, tensor_map
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
-from kgen.normal.loops import Access, Group, Merger, extent_of, is_ragged
+from kgen.normal.loops import Access, Group, Loop, Merger, extent_of, is_ragged, widened
 from kgen.symbolic import round_up
 from kgen.tables.dtypes import F32, TF32, DType
 
@@ -80,6 +80,7 @@ class MatrixFeed:
     k_major: bool
     pack_bytes: float
     planes: int  # of each element. Any more that a slot has hold the rows that follow.
+    rounds: Group = ()  # if k is only the innermost loop of the sum: all of them, with that one padded to whole steps
 
     def lower(self, draft: Draft, params: Params, slot: Slot) -> TmaLoad:
         whole, slot, batch = slot, replace(slot, planes=self.planes), varying(self.batch, self.operand)
@@ -87,10 +88,16 @@ class MatrixFeed:
             access, axes = pack(draft, slot, self.operand, (batch, self.rows, self.k), self.layout)
         else:
             (access,) = self.operand.loads.values()
-            axes = [*((self.k, self.rows) if self.k_major else (self.rows, self.k)), *((loop,) for loop in batch)]
+            matrix = (self.k, self.rows) if self.k_major else (self.rows, self.k)
+            axes = [*matrix, *((loop,) for loop in batch + self.rounds[:-1])]
         draft.require(map_conditions(access, axes))
         name = params.tensor_map(slot.name, tensor_map(access, axes, slot.box, slot.line_bytes, slot.dtype))
         lines, outer = batch_coordinates(params, self.batch, batch)
+        k = "k"
+        if self.rounds:
+            summed = Indices(params, {"k": self.rounds})
+            *rounds, k = map(summed.name, self.rounds)
+            lines, outer = lines + summed.split("k"), outer + rounds
         if self.pack_bytes and batch:
             # The copy has one batch axis.
             strides = (params.count("copy_batch", extent_of(batch[i + 1 :])) for i in range(len(batch)))
@@ -98,11 +105,11 @@ class MatrixFeed:
                 " + ".join(index if by == "1" else f"{index} * {by}" for index, by in zip(outer, strides, strict=True))
             ]
         # A copy is still being written when the kernel starts.
-        prefetches = [] if self.pack_bytes else lines + replace(slot, only_to_l2=True).loads(name, "k", outer)
-        lines += slot.loads(name, "k", outer)
+        prefetches = [] if self.pack_bytes else lines + replace(slot, only_to_l2=True).loads(name, k, outer)
+        lines += slot.loads(name, k, outer)
         for start in range(slot.rows, whole.planes // slot.planes * slot.rows, slot.rows):
             further = replace(slot, row=plus(slot.row, start))
-            lines += [f"to += {slot.loaded_bytes};", *further.loads(name, "k", outer)]
+            lines += [f"to += {slot.loaded_bytes};", *further.loads(name, k, outer)]
         return TmaLoad(whole, name, lines, prefetches=prefetches)
 
 
@@ -126,7 +133,32 @@ def wirings(form: Contraction, arithmetic: Arithmetic, request: Request) -> Iter
         )
         a, b = (matrix_feed(each, x.halves[0], rows, dtype, planes, request) for x, rows, dtype, planes in sides)
         twins = (matrix_feed(each, x.twin, rows, dtype, planes, request) for x, rows, dtype, planes in sides if x.twin)
-        yield Wiring(each, a, b, twin=next(twins, None))
+        wiring = Wiring(each, a, b, twin=next(twins, None))
+        yield wiring
+        yield from _in_rounds(wiring, arithmetic, request)
+
+
+def _in_rounds(packed: Wiring, arithmetic: Arithmetic, request: Request) -> Iterator[Wiring]:
+    """TMA walks one loop of a sum. The others, such as the images of a weight gradient, can be rounds of that one."""
+    form, outer = packed.form, packed.form.k[:-1]
+    if not outer or not arithmetic.is_plain or form.groups or form.has_factors or packed.twin:
+        return
+    one_round = replace(form, batch=form.batch + outer, k=form.k[-1:])
+    sides = ((form.a, form.m, arithmetic.a_type), (form.b, form.n, arithmetic.b_type))
+    feeds = [matrix_feed(one_round, operand, rows, dtype, 1, request) for operand, rows, dtype in sides]
+    # A split's steps may run past the last round, where both operands must read as zeros.
+    if any(feed.pack_bytes or varying(outer, feed.operand) != outer for feed in feeds):
+        return
+    inner = form.k[-1]
+    depths = {round_up(inner.extent, x)(request.values): x for x in reversed(arithmetic.depths)}.values()
+    for _, _, depth in request.options("tile", [(0, 0, depth) for depth in depths]):
+        padded = Loop(round_up(inner.extent, depth), inner.dims)
+
+        def pad(access: Access, padded: Loop = padded) -> Access:
+            return widened(access, inner, padded)
+
+        a, b = (replace(feed, batch=form.batch, rounds=(*outer, padded)) for feed in feeds)
+        yield Wiring(replace(form, k=a.rounds, a=form.a.mapped(pad), b=form.b.mapped(pad)), a, b, depth=depth)
 
 
 def stored_as(operand: Operand, dtype: DType) -> Access | None:
@@ -134,7 +166,9 @@ def stored_as(operand: Operand, dtype: DType) -> Access | None:
     return operand.plain if operand.dtype == (F32 if dtype == TF32 else dtype) else None
 
 
-def matrix_feed(form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request) -> Feed:
+def matrix_feed(
+    form: Contraction, operand: Operand, rows: Group, dtype: DType, planes: int, request: Request
+) -> MatrixFeed:
     k = form.k
     if form.groups or (form.has_factors and operand.plain and not operand.plain.guards):
         # The loops that another's scales keep apart may be one for this operand.

@@ -8,7 +8,18 @@ from kgen.engines.contraction.grid import power_of_two
 from kgen.engines.contraction.wgmma.im2col.walk import MAX_CHANNELS
 from kgen.engines.pipeline.tma import SWIZZLE_BYTES
 from kgen.normal.convolution import Sliding, through_filter, through_window
-from kgen.normal.loops import Access, Affine, Group, Guard, Loop, extent_of, innermost, substituted, without_units
+from kgen.normal.loops import (
+    Access,
+    Affine,
+    Group,
+    Guard,
+    Loop,
+    extent_of,
+    innermost,
+    substituted,
+    widened,
+    without_units,
+)
 from kgen.normal.windows import pointwise
 from kgen.symbolic import ONE, Int, Values, lift
 
@@ -28,15 +39,6 @@ class Regrouped:
     sliding: Sliding
     conditions: tuple[Int, ...] = ()
     fold: Fold | None = None
-
-
-def widened(access: Access, loop: Loop | None, wider: Loop) -> Access:
-    """An access in terms of a loop that runs past the end of its own."""
-    index = Affine({wider: ONE})
-    renamed = {loop: index} if loop else {}
-    guards = [replace(guard, position=substituted(guard.position, renamed)) for guard in access.guards]
-    guards.append(Guard(index, loop.extent if loop else ONE))
-    return replace(access, offset=substituted(access.offset, renamed), guards=tuple(guards))
 
 
 def _folded(sliding: Sliding, element_bytes: int, values: Values) -> Regrouped | None:

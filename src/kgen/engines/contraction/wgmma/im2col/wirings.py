@@ -8,7 +8,7 @@ from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
 from kgen.engines.contraction.wgmma.feeds import Feed, Windows, Wiring, matrix_feed
 from kgen.engines.contraction.wgmma.im2col.filter import FilterFeed
 from kgen.engines.contraction.wgmma.im2col.image import ImageFeed, inside_share, window_conditions
-from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS, Fold, widened
+from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS, Fold
 from kgen.engines.contraction.wgmma.im2col.sources import Source, in_place, packing_of
 from kgen.engines.contraction.wgmma.im2col.walk import MAX_CHANNELS, TapWalk
 from kgen.engines.pipeline.tma import SWIZZLE_BYTES
@@ -22,6 +22,7 @@ from kgen.normal.loops import (
     dims_of,
     extent_of,
     innermost,
+    widened,
     without_units,
 )
 from kgen.symbolic import ONE, Int, ceil_div, product, round_up
