@@ -61,6 +61,18 @@ def test_a_filter_that_covers_the_image_is_a_matmul(device, direction, layout):
     assert choice.estimate_us < 100
 
 
+@pytest.mark.parametrize(
+    ("layout", "t", "size"),
+    [
+        ("first", "f32", "g=1, c=3, k=24, h=23, w=30, r=11, s=7, stride=(4, 2), pad=((2, 1), (3, 3))"),
+        ("last", "bf16", "g=2, c=2, k=16, h=9, w=14, r=3, s=2, stride=(1, 3), pad=1"),
+    ],
+)
+def test_backward_data_adds_up_overlapping_windows(device, layout, t, size):
+    (choice,) = check(device, conv("data", f"n=2, {size}", "engine=overlap", layout, t))
+    assert launches(choice)[-1].startswith("elementwise")
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_the_gather_loader_takes_f32_with_a_window_of_one_pixel(device, direction):
     size, schedule = "n=2, g=1, h=5, w=7, c=37, k=21", "engine=wgmma, loader=gather, tile=64x32x32, split=1, stages=2"

@@ -124,7 +124,7 @@ ENGINES = [(shape.name, engine) for shape in SHAPES.values() for engine in shape
 def test_random_kernels_reach_every_knob(device, shape, engine):
     """Shapes that share an engine share its knobs, so the first reaches them all, and the others any."""
     draw, is_first = drawn_for(shape, engine.name), shape == next(s for s, x in ENGINES if x.name == engine.name)
-    left = goals_of(engine) if is_first else {("engine", engine.name)}
+    left = goals_of(engine) if is_first and engine.knobs else {("engine", engine.name)}
     targets = _ONLY_ON.get(engine.name, _TARGETS)
     left -= set() if any(TARGETS[name].has("cluster") for name in targets) else {("cluster", None)}
     for _ in range(_PATIENCE):

@@ -86,3 +86,8 @@ class Shape:
     signature: Callable[[Any, Values], str]  # a normal form at some sizes, on one line, as a tuning table's key
     engines: tuple[Engine, ...]
     claims: Callable[[Outline, Node], Iterable[Claim]] = lambda outline, anchor: ()  # the plainest first
+
+    def best(self, program: Program, request: Request) -> Candidate:
+        """For an engine whose steps are regions of other shapes."""
+        form = self.normalise(program, request.values)
+        return fastest(answer for engine in self.engines for answer in engine.propose(form, request))

@@ -1,7 +1,7 @@
 """A checked kernel."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -95,6 +95,12 @@ class Program:
     def __getstate__(self) -> dict[str, Any]:
         """Arguments first, so that pickling never has to recurse down a deep graph."""
         return {"_checked": self._checked} | {f.name: getattr(self, f.name) for f in fields(self)} | {"labels": {}}
+
+    def computing(self, stores: Mapping[Tensor, Node], temporaries: Iterable[Tensor] = ()) -> "Program":
+        """A step of this one, which may read its tensors and these others."""
+        loaded = {node.tensor for node in walk(stores.values()) if isinstance(node, Load)}
+        inputs = tuple(x for x in (*self.tensors.values(), *temporaries) if x.name in loaded and x not in stores)
+        return replace(self, inputs=inputs, outputs=tuple(stores), results=tuple(stores.values()))
 
     @property
     def name(self) -> str:

@@ -49,13 +49,14 @@ class Sliding:
 @dataclass(frozen=True, eq=False)
 class Convolution(Contraction):
     sliding: Sliding
+    program: Program  # that it was made from
 
 
 def convolution_form(program: Program, sizes: Values) -> Contraction:
     """A `Convolution`, or a plain contraction if no window slides, or an operand's positions are worked out."""
     dimensions = Dimensions.of(program, sizes)
     found = addressed(program, program.results, dimensions, sizes)
-    program = replace(program, results=found.results)
+    source, program = program, replace(program, results=found.results)
     (product,), kept = program.products, program.outputs[0].dims
     image, other = product.args
     spatial = {dim for window in product.windows for dim in (window.image, window.tap, window.convolved)}
@@ -111,7 +112,9 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
         other=replace(b, loads=unmerged(b.loads)),
         epilogue=replace(form.epilogue, loads=unmerged(form.epilogue.loads), stores=tuple(map(merger.access, stores))),
     )
-    return Convolution(**{field.name: getattr(form, field.name) for field in fields(form)}, sliding=sliding)
+    return Convolution(
+        **{field.name: getattr(form, field.name) for field in fields(form)}, sliding=sliding, program=source
+    )
 
 
 def through_window(access: Access, axes: Sequence[SlidingAxis]) -> Access:

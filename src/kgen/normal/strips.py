@@ -108,7 +108,4 @@ class _Cutter:
         return rewrite([root], rule, known)[0]
 
     def program(self, stores: Mapping[Tensor, Node], temporaries: Iterable[Tensor]) -> Program:
-        known = (*self._program.tensors.values(), *self._tensors.values(), *temporaries)
-        loaded = {node.tensor for node in walk(stores.values()) if isinstance(node, Load)}
-        inputs = tuple(tensor for tensor in known if tensor.name in loaded and tensor not in stores)
-        return replace(self._program, inputs=inputs, outputs=tuple(stores), results=tuple(stores.values()))
+        return self._program.computing(stores, [*self._tensors.values(), *temporaries])

@@ -3,14 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 
 from kgen.engines import maps
 from kgen.engines.contraction import shapes as contraction
 from kgen.engines.draft import Draft
-from kgen.engines.schedule import Answers, Candidate, Engine, Rejection, Request, Shape, fastest
+from kgen.engines.schedule import Answers, Candidate, Engine, Rejection, Request
 from kgen.errors import Unsupported
-from kgen.model.program import Program
 from kgen.normal.repeats import MOST_STORED_WEIGHTS
 from kgen.normal.strips import FIRST, STRIP, Strips
 from kgen.plan import Pointer, misalignment
@@ -41,11 +39,6 @@ def _values(form: Strips, count: int, values: Values) -> Values:
     return {**values, **own, **{misalignment(tensor.name).name: 0 for tensor in form.temporaries}}
 
 
-def _best(shape: Shape, programs: Iterable[Program], request: Request) -> list[Candidate]:
-    forms = (shape.normalise(program, request.values) for program in programs)
-    return [fastest(x for engine in shape.engines for x in engine.propose(form, request)) for form in forms]
-
-
 def _propose(form: Strips, request: Request) -> Answers:
     most = min(_MOST_STRIPS, request.values[form.dim] // _GRANULE)
     fewest = ceil_div(math.prod(request.values[dim] for dim in form.weights), _LARGEST_STRIP)
@@ -57,7 +50,8 @@ def _propose(form: Strips, request: Request) -> Answers:
             continue
         own = Request(request.target, _values(form, count, request.values))
         try:
-            products, endings = _best(_PRODUCT, form.products, own), _best(maps.SHAPE, form.endings, own)
+            products = [_PRODUCT.best(program, own) for program in form.products]
+            endings = [maps.SHAPE.best(program, own) for program in form.endings]
         except Unsupported as refusal:
             yield Rejection({"strips": count}, refusal.cause)
             continue

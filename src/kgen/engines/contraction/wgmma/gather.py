@@ -10,7 +10,7 @@ from kgen.emit.params import Params
 from kgen.engines.contraction.facts import Layout, layout_of
 from kgen.engines.contraction.operands import reader
 from kgen.engines.contraction.wgmma.arithmetic import PIECES, Arithmetic
-from kgen.engines.contraction.wgmma.feeds import Gather, Wiring, matrix_feed
+from kgen.engines.contraction.wgmma.feeds import Feed, Gather, Wiring, matrix_feed
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import Slot
 from kgen.engines.schedule import Request
@@ -41,7 +41,7 @@ def gathered(form: Contraction, arithmetic: Arithmetic, request: Request) -> Ite
     simple = all(len(group) <= 1 for group in (form.m, form.n, form.k)) and not any(x.guards for x in form.accesses)
     if not (arithmetic.transform is PIECES and simple and form.a.plain and form.b.plain) or form.groups:
         return
-    a = matrix_feed(form, form.a, form.m, arithmetic.a_type, 1, request)
+    a: Feed = matrix_feed(form, form.a, form.m, arithmetic.a_type, 1, request)
     if a.pack_bytes:
         a = GatherFeed(form.a, (form.batch, form.m, form.k), layout_of(form.a, form.m, form.k, request))
     b = GatherFeed(form.b, (form.batch, form.n, form.k), layout_of(form.b, form.n, form.k, request))

@@ -1,0 +1,71 @@
+"""Backward data as a matmul that gives each convolved pixel's whole window, and a map that adds where they overlap.
+
+The taps are then columns of one product, so a result with only a few channels still fills a tile.
+"""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kgen.model import build
+from kgen.model.build import apply, literal
+from kgen.model.graph import Load, Node, Window, rewrite
+from kgen.model.program import Program, Tensor
+from kgen.model.syntax import Axis
+from kgen.symbolic import Int, Values, ceil_div, product, round_up, var
+from kgen.tables.dtypes import S32
+
+_PITCH, _PITCH_GRANULE = "<pixels>", 32
+
+
+@dataclass(frozen=True)
+class Overlap:
+    spreading: Program
+    adding: Program
+    windows: Tensor
+    variables: Mapping[str, Int]
+    conditions: tuple[Int, ...]
+
+
+def layers(window: Window, sizes: Values) -> int:
+    """The most windows that reach one pixel of an axis."""
+    return ceil_div(sizes[window.tap], window.geometry.stride(sizes))
+
+
+def overlap_form(program: Program, sizes: Values) -> Overlap:
+    """Of a region with one product, which has no dilation."""
+    (convolution,) = program.products
+    image, other = convolution.args
+    whole = build.matmul(image, other, convolution.over)
+    # With the pixels last, the map's neighbouring threads read neighbouring elements whatever the result's layout.
+    pixels = tuple(dim for dim in whole.dims if dim not in other.dims)
+    shared, own = (tuple(x for x in other.dims if x in whole.dims and (x in image.dims) == y) for y in (True, False))
+    windows = Tensor("<windows>", whole.dtype, (Axis(shared + own, _PITCH), Axis(pixels)))
+    stored = Load(windows.dtype, windows.dims, (), windows.name)
+    reaching = itertools.product(*(_reaching(window, sizes) for window in convolution.windows))
+    terms = (build.pick(stored, {dim: at for axis in axes for dim, at in axis.items()}) for axes in reaching)
+    results = rewrite(program.results, known={convolution: functools.reduce(functools.partial(apply, "+"), terms)})
+    conditions = []
+    for window in convolution.windows:
+        stride = window.geometry.stride(sizes)
+        conditions += [window.geometry.stride.equals(stride), window.geometry.dilation.equals(1)]
+        conditions.append(var(window.tap).at_most(layers(window, sizes) * stride))
+    return Overlap(
+        program.computing({windows: whole}),
+        program.computing(dict(zip(program.outputs, results, strict=True)), [windows]),
+        windows,
+        {_PITCH: round_up(product(map(var, pixels)), _PITCH_GRANULE)},
+        tuple(conditions),
+    )
+
+
+def _reaching(window: Window, sizes: Values) -> list[dict[str, Node]]:
+    """Where each window that may reach a pixel has it. A pick gives 0 for one that does not exist, or ends too soon."""
+    stride = window.geometry.stride(sizes)
+    padded = apply("+", build.index(window.image, dtype=S32), build.extent(window.geometry.pad_before, S32))
+    last, tap = (apply(name, padded, literal(stride)) for name in ("//", "%"))
+    return [
+        {window.convolved: apply("-", last, literal(back)), window.tap: apply("+", tap, literal(back * stride))}
+        for back in range(layers(window, sizes))
+    ]
