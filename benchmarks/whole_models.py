@@ -190,6 +190,7 @@ def prepare(sides, name, batch):
     model, inputs = model.train(name == TRAINING).bfloat16(), with_floats(inputs, torch.bfloat16)
     expected = step(model.float(), model, with_floats(inputs, torch.float32))
     model.bfloat16()  # which gives back the same bits
+    torch.backends.cudnn.benchmark = True
     found = {side: captured(functools.partial(step, model, SIDES[side](model), inputs)) for side in sides}
     facts = {f"{side}_error": error(found[side][1], expected) for side in ("eager", "kgen")}
     facts |= {f"{side}_compile_s": found[side][2] for side in sides if side != "eager"}

@@ -5,6 +5,8 @@ import re
 import pytest
 from support import check, choices
 
+from kgen.emit.source import source
+
 LAYOUTS = [("m, k", "n, k"), ("m, k", "k, n"), ("k, m", "n, k"), ("k, m", "k, n")]
 
 
@@ -36,6 +38,26 @@ def test_tiled_engines_take_every_layout(device, engine, types, math, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_streaming_takes_every_layout(device, layout):
     check(device, linear("engine=direct", layout=layout, size="b=2, m=4, n=80, k=144"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "blocks"),
+    [
+        (("m, k", "n, k"), "cluster=2, across=2, split=1"),
+        (("k, m", "k, n"), "cluster=2, across=4, split=2"),
+        (("m, k", "k, n"), "across=2, split=1"),
+    ],
+)
+def test_blocks_along_both_sides_share_their_loads(device, layout, blocks):
+    text = f"""kernel k {{
+      x: f16[{layout[0]}]; w: f16[{layout[1]}]; bias: f16[n]; out y: f16[m, n] = matmul(x, w) + bias
+      size m=200, n=216, k=520; schedule engine=wgmma, tile=64x48x64, swap=no, stages=3, {blocks}
+    }}"""
+    (choice,) = check(device, text)
+    assert "steps back" in source(choice.instance)
+    # The output may be the very array that is added, so no element is finished twice.
+    ((_, choice),) = choices(text.replace("bias: f16[n]", "bias: f16[m, n]"))
+    assert "steps back" not in source(choice.instance)
 
 
 @pytest.mark.parametrize("engine", ["mma", "fma", "direct"])

@@ -68,9 +68,10 @@ def test_a_filter_that_covers_the_image_is_a_matmul(device, direction, layout):
         ("last", "bf16", "g=2, c=2, k=16, h=9, w=14, r=3, s=2, stride=(1, 3), pad=1"),
     ],
 )
-def test_backward_data_adds_up_overlapping_windows(device, layout, t, size):
-    (choice,) = check(device, conv("data", f"n=2, {size}", "engine=overlap", layout, t))
-    assert launches(choice)[-1].startswith("elementwise")
+@pytest.mark.parametrize("engine", ["overlap", "turned"])
+def test_backward_data_in_two_steps(device, engine, layout, t, size):
+    (choice,) = check(device, conv("data", f"n=2, {size}", f"engine={engine}", layout, t))
+    assert launches(choice)[-1].startswith(("elementwise", "transpose"))
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -6,10 +6,12 @@ sets the pace. The other terms add up. `tools/fit_cost_model.py` fits the weight
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Candidate, Knobs
 from kgen.engines.weights import WEIGHTS
+from kgen.symbolic import Int
 from kgen.tables.targets import Target
 
 CYCLES_PER_US = 1700
@@ -17,10 +19,10 @@ DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, inf
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
 UNFITTED = {
     "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
-    **dict.fromkeys(("wgmma", "im2col"), ("same_lines_bound", "slabs")),
 }
 _RESERVED_SHARED_BYTES = 1024
 _GROUP_SMS = 16
+_Count = TypeVar("_Count", int, Int)
 
 
 def estimate_us(weights: Mapping[str, float], terms: Mapping[str, float]) -> float:
@@ -60,9 +62,13 @@ def room_of(target: Target, resident: int) -> int:
     return (target.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
 
 
+def clustered_sms(count: _Count) -> _Count:
+    """A cluster lies within one group of SMs, and those of more than 2 blocks leave some of each group idle."""
+    return count * 10 // 11
+
+
 def usable_sms(target: Target, cluster: int) -> int:
-    """A cluster lies within one group of SMs, and large ones leave some of each group idle."""
-    return target.sm_count if cluster <= 2 else target.sm_count * 10 // 11
+    return target.sm_count if cluster <= 2 else clustered_sms(target.sm_count)
 
 
 def resident_clusters(target: Target, cluster: int, resident: int) -> int:

@@ -18,6 +18,7 @@ from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
 _FEW_PHASES = 8
+_NEAR_STRIDE = 4
 _FOUR_BIT_FLOAT_OPS = 16  # to widen one alone
 _EXP_OPS = 3  # beyond a simple instruction: the special function unit is slower
 
@@ -61,6 +62,13 @@ class Facts:
             for name, extent, x in sides
         )
         return round(self.batch * math.prod(counts))
+
+    def short_runs_us(self, layout: Layout, rows: int, block_k: int) -> float:
+        """Memory is slower where a step asks for only a line of each row of an operand that is read once."""
+        run_bytes = (block_k if layout.k_major else rows) * layout.element_bytes
+        if not 0 < run_bytes < layout.pitch_bytes:
+            return 0
+        return layout.total_bytes / self.target.bytes_per_us * min(2, 128 / run_bytes) ** 2 / 16
 
     def tile_bytes(self, block_m: int, block_n: int) -> float:
         """What one tile reads of the two operands."""
@@ -115,6 +123,10 @@ def _out_width(form: Contraction, request: Request) -> int:
 def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layout:
     main = operand.main
     k_major = bool(k) and not (main and main.stride(innermost(rows)) == ONE and main.stride(innermost(k)) != ONE)
+    if main and k_major:
+        # Every other pixel of a row is still nearer than the next channel.
+        by_row, by_k = (main.stride(innermost(group))(request.values) for group in (rows, k))
+        k_major = not 1 < by_row <= _NEAR_STRIDE < by_k
     along = innermost(k if k_major else rows)
     width = min(widest_run(request.holds, x.main, x.loads.values(), along) for x in operand.halves)
     total_bytes = _bytes(operand.accesses, request.values)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from kgen.engines.contraction import direct, folding, tiled
+from kgen.engines.contraction import direct, folding, tiled, two_steps
 from kgen.engines.contraction.claims import gated_claims, plain_claims
 from kgen.engines.contraction.facts import signature
-from kgen.engines.contraction.narrow import overlap, patch, stencil
+from kgen.engines.contraction.narrow import patch, stencil
 from kgen.engines.contraction.wgmma import engine as wgmma
 from kgen.engines.schedule import Answers, Candidate, Engine, Rejection, Request, Shape
 from kgen.model.program import Program
@@ -45,8 +45,8 @@ def _gated(engine: Engine) -> Engine:
 
 
 _MATMUL = (wgmma.ENGINE, *tiled.ENGINES, _ungrouped(direct.ENGINE))
-_OVERLAP = overlap.engine(Shape("contraction", product_form, signature, _MATMUL))
-_ENGINES = (*_MATMUL, _ungrouped(stencil.ENGINE), _ungrouped(patch.ENGINE), _OVERLAP)
+_ONE_STEP = (*_MATMUL, _ungrouped(stencil.ENGINE), _ungrouped(patch.ENGINE))
+_ENGINES = (*_ONE_STEP, *two_steps.engines(Shape("contraction", _normalise, signature, _ONE_STEP)))
 SHAPES = (
     Shape("contraction", _normalise, signature, _ENGINES, plain_claims),
     Shape("gated", _normalise, signature, tuple(map(_gated, _MATMUL)), gated_claims),

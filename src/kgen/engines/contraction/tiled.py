@@ -268,6 +268,7 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
     read = facts.tile_bytes(block_m, block_n) * tiles
     sides = ((multiplier.form.a, block_m), (multiplier.form.b, block_n))
     converted = sum(rows * block_k for operand, rows in sides if operand.plain is None)
+    laid = ((blocking.a, facts.a), (blocking.b, facts.b))
     per_cycle = per_sm / cost.CYCLES_PER_US
     multiply_us = per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle
     return {
@@ -279,6 +280,8 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
         "last_step": ending * max(1, warps / 4) / cost.CYCLES_PER_US,
         "addressing": per_cycle * warps / 4 * steps * addressing,
         "converting": per_cycle * steps * converted / 32,
+        "lone_loads": per_cycle * warps * steps * sum(x.loads**2 / 16 for x, lies in laid if lies.width == 1),
+        "short_runs": facts.short_runs_us(facts.a, block_m, block_k) + facts.short_runs_us(facts.b, block_n, block_k),
         "latency_bound": waves * (steps / ahead) * 0.7,
         "waves_bound": waves * 1.0,
         "thread_bound": waves * (steps * (loading + multiplying + 30) + ending) * 2 / cost.CYCLES_PER_US,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kgen.emit.params import Params
+from kgen.engines.cost import clustered_sms
 from kgen.engines.draft import INDEX_LIMIT, Draft, KernelCode
 from kgen.engines.pipeline.layout import SharedLayout
 from kgen.engines.pipeline.order import TileOrder
@@ -10,7 +11,7 @@ from kgen.engines.pipeline.roles import Roles
 from kgen.engines.pipeline.sinks import SinkCode, Store
 from kgen.engines.pipeline.tma import TmaLoad
 from kgen.plan import SM_COUNT
-from kgen.symbolic import Int, minimum
+from kgen.symbolic import Int, maximum, minimum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class PipelineCode(KernelCode):
 
 def hop_of(jobs: Int, cluster: int, resident_blocks: int) -> Int:
     """How many jobs run at once: as many as the SMs hold, unless there are fewer."""
+    if cluster > 2:
+        return minimum(jobs, maximum(1, clustered_sms(SM_COUNT) * resident_blocks // cluster))
     return minimum(jobs, SM_COUNT * resident_blocks // cluster)
 
 

@@ -28,6 +28,7 @@ class Bands(TileOrder):
     matrix: str
     part: str
     band: str
+    last_starts: tuple[str, ...] = ()  # along m and n, if a tile that would start later starts there instead
 
 
 def bands(

@@ -17,7 +17,8 @@ class Roles:
     consumers: int  # warpgroups
     pingpong: bool = False  # two consumers take tiles in turn, so that one's epilogue hides behind the other's products
     abreast: bool = False  # the consumers share a tile that spans whole rows by its columns, and not by its rows
-    cluster: int = 1  # blocks that take neighbouring rows, and share the loads of some slots
+    cluster: int = 1  # blocks that take neighbouring tiles, and share the loads of some slots
+    across: int = 1  # those of the cluster that take neighbouring columns instead. Ranks count down the rows first.
     parts: int = 1  # or else blocks that take one tile, and each a part of its sums. They do not stay for another.
     resident: int = 1  # blocks that an SM has the registers for
     gathers: bool = False  # a whole warpgroup produces, and not one thread

@@ -28,6 +28,8 @@ class Slot:
     _: KW_ONLY
     planes: int = 1
     cluster: int = 1  # this many blocks share the tile, and each loads its part of every box for all
+    rank: str = "rank"  # this block's place among those
+    receivers: str = ""  # their ranks in the whole cluster as a mask, unless they are all of it
     box_rows: int | None = None  # if it is not k-major, and its lines are shorter than they could be
     only_to_l2: bool = False  # its loads are prefetches
 
@@ -94,7 +96,7 @@ class Slot:
     @property
     def own_lines(self) -> str:
         """What to add to a box's first line to get this block's."""
-        return f" + rank * {self.lines // self.cluster}" if self.cluster > 1 else ""
+        return f" + {self.rank} * {self.lines // self.cluster}" if self.cluster > 1 else ""
 
     def loads(self, tensor_map: str, k: str, outer: Sequence[str]) -> list[str]:
         """All of a tile's boxes, from a map whose axes are k and the rows in either order, `outer`, and the planes."""
@@ -113,8 +115,9 @@ class Slot:
         arguments = [tensor_map, "barrier", *(f"{{{', '.join(values)}}}" for values in (at, offsets) if values)]
         kind = "im2col" if offsets else "load"
         if self.cluster > 1:
-            to, kind = f"{to} + rank * {self.box_bytes // self.cluster}", "im2col_multicast" if offsets else "multicast"
-            arguments.append(f"{(1 << self.cluster) - 1:#b}")
+            to = f"{to} + {self.rank} * {self.box_bytes // self.cluster}"
+            kind = "im2col_multicast" if offsets else "multicast"
+            arguments.append(self.receivers or f"{(1 << self.cluster) - 1:#b}")
         return f"tma_{kind}_{len(at)}d({', '.join([to, *arguments])});"
 
 

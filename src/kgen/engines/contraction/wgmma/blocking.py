@@ -24,6 +24,7 @@ _OTHER_REGISTERS, _OTHER_REGISTERS_GATHERING = 36, 24  # a consumer's, besides i
 _CROWDING_SUMS, _EXTRA_REGISTERS = 160, 16  # beside more sums than that, each of the epilogue's loads counts
 # A gathering producer holds its share of a step's b in registers.
 _SMALL_GATHER, _SMALL_GATHER_REGISTERS, _LARGE_GATHER_REGISTERS = 4096, 88, 104
+_DRAINING_BYTES = 4096  # of a warp: two of the widest slabs
 _ROW_GATHER_REGISTERS = 40  # besides those that hold where each of a producer's rows starts
 
 
@@ -36,6 +37,7 @@ class Blocking:
     cluster: int  # blocks along m that share b
     table: int = 0  # the groups that shared memory has room for
     resident: int = 1  # blocks on an SM
+    across: int = 1  # blocks along n that share a
     joined: int = 1  # blocks of a cluster that add up their parts of k
 
     @property
@@ -63,6 +65,11 @@ class Blocking:
         return self.tile[2] if self.arithmetic.fold.overlaps else min(self.tile[2], self.way.depths[0])
 
     @property
+    def sharers(self) -> int:
+        """The blocks of a cluster that load for each other."""
+        return self.cluster * self.across
+
+    @property
     def products(self) -> int:
         return 2 if self.twin else 1
 
@@ -75,8 +82,8 @@ class Blocking:
 
     @cached_property
     def roles(self) -> Roles:
-        roles = Roles(consumers=self.consumers, pingpong=self.pingpong, abreast=self.abreast, cluster=self.cluster)
-        roles = replace(roles, parts=self.joined, resident=self.resident)
+        roles = Roles(consumers=self.consumers, pingpong=self.pingpong, abreast=self.abreast, cluster=self.sharers)
+        roles = replace(roles, across=self.across, parts=self.joined, resident=self.resident)
         if not self.gathering:
             return roles
         if self.gathers_rows:
@@ -115,14 +122,23 @@ class Blocking:
         dtype, wiring, (rows, _, block_k) = self.arithmetic.a_type, self.wiring, self.tile
         if isinstance(wiring.a, RawFeed):
             return wiring.a.slot(rows, block_k)
-        return Slot("a", "m", dtype, rows, block_k, k_major=wiring.a.k_major, box_rows=wiring.box_rows.get("a"))
+        slot = Slot("a", "m", dtype, rows, block_k, k_major=wiring.a.k_major, box_rows=wiring.box_rows.get("a"))
+        if self.across == 1 or self.cluster == 1:
+            return replace(slot, cluster=self.across)
+        row = sum(1 << place * self.cluster for place in range(self.across))
+        receivers = f"{row:#b} << rank % {self.cluster}"
+        return replace(slot, cluster=self.across, rank=f"rank / {self.cluster}", receivers=receivers)
 
     @cached_property
     def b(self) -> Slot:
         dtype, wiring, rows, block_k = self.arithmetic.b_type, self.wiring, self.columns, self.tile[2]
         k_major, box_rows = wiring.b.k_major, wiring.box_rows.get("b")
         planes = self.arithmetic.transform.b_planes * (1 + self.abreast)
-        return Slot("b", "n", dtype, rows, block_k, k_major, planes=planes, cluster=self.cluster, box_rows=box_rows)
+        slot = Slot("b", "n", dtype, rows, block_k, k_major, planes=planes, cluster=self.cluster, box_rows=box_rows)
+        if self.across == 1 or self.cluster == 1:
+            return slot
+        receivers = f"{(1 << self.cluster) - 1:#b} << rank / {self.cluster} * {self.cluster}"
+        return replace(slot, rank=f"rank % {self.cluster}", receivers=receivers)
 
     @cached_property
     def twin(self) -> Slot | None:
@@ -157,10 +173,20 @@ class Blocking:
         """With TMA, a warp fills one slab while another drains."""
         return self.layout(stages, store, slabs=2 if store.kind == "tma" else 1)
 
+    def slabs_of(self, store: Store) -> int:
+        """How many a warp finishes for each tile."""
+        return self.blocks_m * self.columns // store.columns
+
+    def wanted_slab_bytes(self, store: Store) -> int:
+        """Beyond the least layout's, for as many columns to be on their way as with the widest slabs."""
+        slabs = min(self.slabs_of(store), _DRAINING_BYTES // store.slab_bytes) if store.kind == "tma" else 0
+        return max(0, slabs - 2) * store.slab_bytes * self.roles.consumer_warps
+
     def best_layout(self, stages: int, store: Store, available: int) -> SharedLayout:
         """More slabs, if they fit, let a whole epilogue end without waiting for its stores."""
-        most = self.blocks_m * self.columns // store.columns if store.kind == "tma" else 0
-        layouts = (self.layout(stages, store, slabs) for slabs in (8, 4) if slabs <= most)
+        most = self.slabs_of(store) if store.kind == "tma" else 0
+        counts = (8, 4) if store.slab_bytes * 2 >= _DRAINING_BYTES else range(most, 2, -1)
+        layouts = (self.layout(stages, store, slabs) for slabs in counts if slabs <= most)
         return next((x for x in layouts if x.bytes <= available), None) or self.least_layout(stages, store)
 
     def held_slabs(self, store: Store, slabs: int) -> int:
@@ -186,9 +212,11 @@ class Blocking:
         (block_m, _, block_k), block_n, rows = self.tile, self.columns, GROUP_ROWS * self.roles.stacked
         if self.consumers > 2 or (self.pingpong and self.consumers != 2) or self.cluster not in (1, 2, 4):
             return "it has 1 or 2 consumers, 2 for pingpong, and clusters of 1, 2 or 4"
+        if self.across > 1 and (self.across not in (2, 4) or self.sharers > MAX_CLUSTER or not self.way.may_share_a):
+            return f"2 or 4 blocks share a, of up to {MAX_CLUSTER} in a cluster, and only that of a plain matmul"
         if self.resident > MOST_RESIDENT or (self.resident > 1 and (self.gathering or self.wiring.form.epilogue.sinks)):
             return f"up to {MOST_RESIDENT} blocks share an SM, and only if they neither gather nor fuse"
-        is_joinable = self.cluster == 1 and not (self.pingpong or self.gathering or self.wiring.form.ragged == "k")
+        is_joinable = self.sharers == 1 and not (self.pingpong or self.gathering or self.wiring.form.ragged == "k")
         if self.joined > (MAX_CLUSTER if is_joinable else 1):
             return (
                 f"a cluster adds up to {MAX_CLUSTER} parts, with no shared loads, pingpong, gather or sum over groups"

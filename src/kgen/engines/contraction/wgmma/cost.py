@@ -1,24 +1,29 @@
 """What a wgmma schedule does, counted for the cost model. Each term is a first guess in microseconds."""
 
 import math
+from dataclasses import replace
 
 from kgen.engines import cost
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import combine_terms
 from kgen.engines.contraction.wgmma import rows as gathering
 from kgen.engines.contraction.wgmma.blocking import Blocking
+from kgen.engines.contraction.wgmma.edges import zero_rows
 from kgen.engines.contraction.wgmma.factors import LONGEST_RUN
 from kgen.engines.contraction.wgmma.holding import held_slot
 from kgen.engines.contraction.wgmma.pack import varying
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.pipeline.tma import Slot
-from kgen.symbolic import ceil_div
+from kgen.normal.contraction import Contraction
+from kgen.normal.loops import innermost
+from kgen.symbolic import ONE, ceil_div
 
 _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
 # Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
 _ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 80, 3: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
 _EPILOGUE_REGISTERS, _LOAD_REGISTERS = 32, 26
+_L2_BYTES = 50e6
 _PORT_BYTES = 56  # that reach an SM in a cycle
 _SAME_LINE_US = 0.009  # from one SM's read of a line to the next one's
 _COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
@@ -29,10 +34,12 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     target, kind, (block_m, block_n, block_k) = facts.target, blocking.arithmetic, blocking.tile
     steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
     joined = blocking.joined
-    turns = ceil_div(jobs // joined, cost.resident_clusters(target, joined, blocking.resident))
+    blocks = blocking.roles.blocks
+    turns = ceil_div(jobs // blocks, cost.resident_clusters(target, blocks, blocking.resident))
     waves = max(
-        (turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, joined))
-    )  # the jobs of the busiest SM
+        (turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, blocks))
+    )  # the busiest SM's
+    zeros = zero_rows(blocking, facts, parts)
     together, parts = min(max(1, waves), blocking.resident), parts // joined  # and now the parts that are stored
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     products = blocking.products * len(kind.transform.products)
@@ -62,7 +69,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     feeds = blocking.wiring.feeds
     return {
         "launch": 2.5,
-        "cluster": 0.3 * math.log2(blocking.cluster),
+        "cluster": 0.3 * math.log2(blocking.sharers),
         # With half of shared memory or less, a block can start while the kernel before it ends.
         "late_start": 0.5 * ((together + 1) * layout.bytes > target.shared_bytes or blocking.roles.trades_registers),
         "joining": (joined > 1) * turns * 0.4,
@@ -83,7 +90,14 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         # Stores that the consumers must wait for, at one SM's share of the write rate.
         "draining": exposed * undrained_bytes / 25e3,
         "tile_changes": exposed * 0.2,
-        "slabs": exposed * blocking.blocks_m * blocking.columns / store.columns * 0.006,
+        **_slab_terms(blocking, store, layout.slabs, exposed, waves),
+        "zeros": waves * steps * block_k * kind.b_type.bytes / 128 * zeros / 2 / cost.CYCLES_PER_US,
+        # Blocks of a cluster, and consumers of one tile, each wait whenever another does.
+        "in_step": multiplying * (blocking.sharers > 1) / 30,
+        "together": multiplying * (not blocking.pingpong) / 30,
+        # Over several waves of a long split, tiles drift apart, and stop finding each other's lines in L2.
+        "drifting": (parts > 1 and turns > 1 and facts.total_bytes > _L2_BYTES) * loaded / 400e3,
+        "few_stages": multiplying * (stages <= 3) / 30,
         "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
         "operand_energy": multiplying * 4 / blocking.instruction_n,
@@ -115,6 +129,30 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     }
 
 
+def _slab_terms(blocking: Blocking, store: Store, slabs: int, exposed: int, waves: int) -> dict[str, float]:
+    count, by_tma, form = blocking.slabs_of(store), store.kind == "tma", blocking.wiring.form
+    elements = waves * blocking.tile[0] * blocking.tile[1]
+    is_scattered = store.kind == "direct" and store.width == 1 and bool(form.epilogue.main)
+    return {
+        "slabs": count * 0.03 + exposed * count * 0.006,
+        "slab_waits": by_tma * exposed * (ceil_div(count, slabs) - 1) * 0.05,
+        "slabs_bound": waves * count * 0.15 / (1 + blocking.pingpong) * (store.kind != "direct"),
+        "torn_lines": (by_tma and not store.turned and blocking.columns * store.element_bytes % 128 != 0)
+        * elements
+        / 2e5,
+        "turned": store.turned * elements / 2e5,
+        # L2 is slow to take part of a sector, as each phase of a stride writes it.
+        "torn_sectors": (is_scattered and _leaves_gaps(form)) * elements / 2e3,
+        "pixel_splits": (len(form.n) > 1) * elements / store.width / 2e4,
+    }
+
+
+def _leaves_gaps(form: Contraction) -> bool:
+    """Whether no side of a tile runs along the output's neighbouring elements."""
+    stored = form.epilogue.main
+    return stored is not None and all(stored.stride(innermost(side)) != ONE for side in (form.m, form.n))
+
+
 def _most_reads(blocking: Blocking, facts: Facts, held: Slot | None) -> float:
     """How often one line of an operand is asked for."""
     form, reads = blocking.wiring.form, []
@@ -135,11 +173,9 @@ def _spilled_registers(blocking: Blocking) -> int:
 
 
 def _short_runs_us(blocking: Blocking, facts: Facts) -> float:
-    """Memory is slower where a step asks for only a line of each row of an operand that is read once."""
     slot, layout = max((blocking.a, facts.a), (blocking.b, facts.b), key=lambda pair: pair[1].total_bytes)
-    run_bytes = (slot.block_k if slot.k_major else slot.rows) * slot.dtype.bytes
-    is_broken = run_bytes < layout.pitch_bytes and not blocking.wiring.windows
-    return is_broken * layout.total_bytes / facts.target.bytes_per_us * min(2, 128 / run_bytes) ** 2 / 16
+    as_loaded = replace(layout, k_major=slot.k_major, element_bytes=slot.dtype.bytes)
+    return 0 if blocking.wiring.windows else facts.short_runs_us(as_loaded, slot.rows, slot.block_k)
 
 
 def _sink_terms(blocking: Blocking, facts: Facts, exposed: int) -> dict[str, float]:
@@ -198,6 +234,7 @@ def _window_terms(blocking: Blocking, facts: Facts, steps: int, parts: int) -> d
         return {}
     image, other = (blocking.a, blocking.b) if windows.operand == "a" else (blocking.b, blocking.a)
     rows = (facts.m if windows.operand == "a" else facts.n) if image.k_major else image.rows
+    other_rows = facts.n if windows.operand == "a" else facts.m
     other_straddles = not other.k_major and other.rows % other.line_elements != 0
     image_us, other_us = (steps * x.lines * x.boxes * x.planes / cost.CYCLES_PER_US for x in (image, other))
     unread_bytes = windows.skipped * (facts.a if windows.operand == "a" else facts.b).total_bytes
@@ -207,6 +244,7 @@ def _window_terms(blocking: Blocking, facts: Facts, steps: int, parts: int) -> d
         "lines_bound": 2 * (image_us * (1 + windows.straddles / 2) + other_us * (1 + other_straddles)),
         "outside_bound": image_us * (2 + windows.outside * image.line_bytes / 16),
         "straddling": (image_us * windows.straddles + other_us * other_straddles) / 2,
+        "other_zeros_bound": other_us * (2 + max(0, 1 - other_rows / other.rows) * other.line_bytes / 16),
         # L2 serves a line once to SMs that ask for it together, but again for each of one SM's taps.
         "windows_bound": facts.batch * rows * facts.k * image.dtype.bytes / 6e6,
         "image_as_b": image_us / 4 * (windows.operand == "b" and image.k_major),

@@ -29,7 +29,7 @@ from kgen.tables.targets import MAX_CLUSTER, Target
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _FEW_WAVES, _SHORT_SIDE = 3, 1024
 _PAIRED_WIDTHS = tuple(range(16, LONGEST_SIDE // 2 + 1, 16))
-_STAGES = 8
+_STAGES, _FEW_STAGES, _MOST_ACROSS = 8, 4, 4
 _SMALLEST_PRODUCT = 1 << 22  # below this many multiplications, setting up TMA costs more than it saves
 _MOST_ROWS_WITH_NO_COPY = 256  # of activations, for which widened weights never go to memory if they need not
 _STREAMING_ROWS, _STREAMING_K = 128, 512
@@ -52,12 +52,28 @@ def _fitted_widths(facts: Facts, height: int) -> list[int]:
     return sorted(width for width in widths if 64 < width <= LONGEST_SIDE)
 
 
-def _clusters(facts: Facts, tile: tuple[int, int, int]) -> list[int]:
-    """Fewer SMs can form clusters of 4, so those are only for one wave."""
-    rows, is_long = ceil_div(facts.m, tile[0]), facts.k > 2 * tile[2]
-    fours = facts.tiles(4 * tile[0], tile[1])
-    in_fours = rows % 4 == 0 and facts.k >= _STREAMING_K and fours <= cost.resident_clusters(facts.target, 4, 1)
-    return [1, *[2] * (is_long and (rows % 2 == 0 or rows > 16)), *[4] * (in_fours and not facts.spread)]
+def _clusters(facts: Facts, way: Way, tile: tuple[int, int, int], request: Request) -> list[tuple[int, int]]:
+    """The blocks along m and along n. Fewer SMs can form clusters of 4 or 8, so those are only for one wave.
+
+    Its small tiles are bound by L2, which the more blocks share a load the less it has to serve.
+    """
+    if "cluster" in request.pins or "across" in request.pins:
+        return [(down, across) for down in request.options("cluster", [1]) for across in request.options("across", [1])]
+    rows, columns, is_long = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1]), facts.k > 2 * tile[2]
+    found = [(1, 1), *[(2, 1)] * (is_long and (rows % 2 == 0 or rows > 16))]
+    if facts.k < _STREAMING_K or facts.spread:
+        return found
+    widest = _MOST_ACROSS if way.may_share_a and "tile" not in request.pins else 1
+    for size in (4, MAX_CLUSTER):
+        fitting = [
+            (size // across, across)
+            for across in (1, 2, 4)
+            if across <= min(widest, columns) and size // across <= min(4, rows)
+            if tile[1] % (8 * size // across) == 0 or not way.wiring.b.k_major
+            if facts.tiles(tile[0] * size // across, tile[1] * across) <= cost.resident_clusters(facts.target, size, 1)
+        ]
+        found += sorted(fitting, key=lambda shape: tile[0] / shape[1] + tile[1] / shape[0])[:1]
+    return found
 
 
 def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
@@ -103,27 +119,27 @@ def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Block
         for pingpong in request.options("pingpong", YES_NO if many and may_take_turns else ("no",)):
             takes_two = pingpong == "yes" or tile[0] % 128 == 0 or tile[1] > LONGEST_SIDE
             consumers = request.options("consumers", (2,) if takes_two else (1,))
-            clusters = request.options("cluster", _clusters(facts, tile))
-            for count, cluster in itertools.product(consumers, clusters):
-                tiles = facts.tiles(tile[0] * cluster, tile[1]) * cluster
-                alone = Blocking(way, tile, count, pingpong=pingpong == "yes", cluster=cluster, table=table)
+            for count, (cluster, across) in itertools.product(consumers, _clusters(facts, way, tile, request)):
+                tiles = facts.tiles(tile[0] * cluster, tile[1] * across) * cluster * across
+                alone = Blocking(way, tile, count, pingpong == "yes", cluster, table, across=across)
                 is_small = _streams(facts, way) and tile[0] * tile[1] <= _MOST_SHARED_SUMS * (1 + bool(way.widening))
-                may_share = is_small and pingpong == "no" and cluster == 1 and "tile" not in request.pins
+                may_share = is_small and pingpong == "no" and alone.sharers == 1 and "tile" not in request.pins
                 crowds = (replace(alone, resident=x) for x in range(2, MOST_RESIDENT + 1) if may_share)
                 fitting = itertools.takewhile(lambda crowd: not crowd.refusal(), crowds)
                 for resident in request.options("resident", [1, *(crowd.resident for crowd in fitting)]):
                     yield replace(alone, resident=resident), tiles
 
 
-def _splits(tiles: int, steps: int, sms: int) -> list[int]:
+def _splits(tiles: int, steps: int, target: Target, cluster: int) -> list[int]:
     """No split, and the two that fill their waves best, if they gain anything."""
+    sms, most_waves = cost.usable_sms(target, cluster), 8 if cluster <= 2 else 1
 
     def length(total: int) -> int:
         return ceil_div(tiles * total, sms) * (ceil_div(steps, total) + _STEPS_PER_PART * (total > 1))
 
     if tiles > 4 * sms:
         return [1]
-    fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in range(1, 9))
+    fills = (min(steps // 2, waves * sms // max(tiles, 1)) for waves in range(1, most_waves + 1))
     totals = sorted({without_empty_parts(total, steps) for total in fills if total > 1})
     return [1, *sorted((total for total in totals if length(total) < length(1)), key=length)[:2]]
 
@@ -224,6 +240,7 @@ def _candidates(
         "consumers": blocking.consumers,
         "pingpong": YES_NO[blocking.pingpong],
         "cluster": blocking.cluster,
+        **({"across": blocking.across} if blocking.across > 1 else {}),
         "resident": blocking.resident,
         "swap": swap,
         **blocking.wiring.knobs,
@@ -231,14 +248,14 @@ def _candidates(
     if reason := blocking.refusal():
         yield Rejection(shape, reason)
         return
-    form, sms, steps = blocking.wiring.form, facts.target.sm_count, ceil_div(facts.k, blocking.tile[2])
+    form, steps = blocking.wiring.form, ceil_div(facts.k, blocking.tile[2])
     may_join = "tile" not in request.pins and request.pins.get("cluster") != 1
     for combine in request.options("combine", _COMBINES[: 1 + may_join]):
         if combine == "launch":
             splits = (
                 [1]
                 if form.epilogue.sinks or (blocking.resident > 1 and steps < _LONG_SUM)
-                else _splits(tiles, steps, sms)
+                else _splits(tiles, steps, facts.target, blocking.sharers)
             )
         else:
             is_joinable = not form.epilogue.sinks and not replace(blocking, joined=2).refusal()
@@ -262,7 +279,9 @@ def _staged(
     deepest = max(_STAGES, min(steps, 2 * _STAGES)) if tiles * parts <= facts.target.sm_count else _STAGES
     fixed, one = (blocking.least_layout(stages, store).bytes for stages in (0, 1))
     most = max(2, min(deepest, (available - fixed) // (one - fixed)))
-    for stages in request.options("stages", sorted({most, min(most, _STAGES)})):
+    # Narrow slabs need more than two, or else the epilogue waits for each store.
+    ample = most - (available - fixed - most * (one - fixed) < blocking.wanted_slab_bytes(store) and most > _FEW_STAGES)
+    for stages in request.options("stages", sorted({ample, min(most, _STAGES), most})):
         knobs: Knobs = {**shape, "stages": stages, "split": parts}
         layout = blocking.least_layout(stages, store)
         if unfit:
@@ -287,6 +306,7 @@ _KNOBS: dict[str, KnobKind] = {
     "tile": 3,
     "consumers": 1,
     "cluster": 1,
+    "across": 1,
     "stages": 1,
     "split": 1,
     "resident": 1,

@@ -14,7 +14,7 @@ from kgen.symbolic import Int
 def held_slot(blocking: Blocking, facts: Facts, stages: int, parts: int) -> Slot | None:
     """A block's first tile leaves its step number n in stage number n, where later tiles find it."""
     wiring, form = blocking.wiring, blocking.wiring.form
-    if not blocking.arithmetic.is_plain or parts > 1:
+    if not blocking.arithmetic.is_plain or parts > 1 or blocking.across > 1:
         return None
     if form.groups or wiring.walk or wiring.twin or blocking.gathering or blocking.abreast:
         return None

@@ -1,7 +1,7 @@
 """Writes a wgmma contraction, by filling in the pipeline's hooks."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.emit.params import Params
 from kgen.engines.contraction.epilogue import Finisher, finisher
@@ -10,6 +10,7 @@ from kgen.engines.contraction.groups import chosen_order, group_order
 from kgen.engines.contraction.split import combine, destination
 from kgen.engines.contraction.wgmma.arithmetic import PAIRED_TEMPLATE, Arithmetic
 from kgen.engines.contraction.wgmma.blocking import Blocking
+from kgen.engines.contraction.wgmma.edges import last_starts, steps_back
 from kgen.engines.contraction.wgmma.feeds import Gather
 from kgen.engines.contraction.wgmma.holding import held_slot, holding_conditions
 from kgen.engines.contraction.wgmma.im2col.walk import WalkCode
@@ -69,15 +70,17 @@ def _instruction(blocking: Blocking) -> WarpgroupInstruction:
     )
 
 
-def _order(draft: Draft, params: Params, blocking: Blocking, parts: int) -> TileOrder:
+def _order(draft: Draft, params: Params, blocking: Blocking, parts: int, is_stepped: bool) -> TileOrder:
     form, (block_m, block_n, _), cluster = blocking.wiring.form, blocking.tile, blocking.cluster
     if form.ragged:
         return group_order(draft, params, form, (block_m, block_n), parts=parts, stacked=cluster, table=blocking.table)
     batch, job_rows = form.groups.others(form.batch) if form.groups else extent_of(form.batch), block_m * cluster
-    rows, columns = ceil_div(extent_of(form.m), job_rows), ceil_div(extent_of(form.n), block_n)
+    rows, columns = ceil_div(extent_of(form.m), job_rows), ceil_div(extent_of(form.n), block_n * blocking.across)
     order = bands(
         params, batch=batch, rows=rows, columns=columns, job_rows=job_rows, parts=parts, batched=bool(form.batch)
     )
+    if is_stepped:
+        return replace(order, last_starts=tuple(params.count("last_start", x) for x in last_starts(blocking)))
     return chosen_order(draft, params, form.groups, order) if form.groups else order
 
 
@@ -133,7 +136,7 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
         walk=walk,
         may_be_empty=walk.may_be_empty if walk else bool(form.groups),
-        order=_order(draft, params, blocking, stored_parts),
+        order=_order(draft, params, blocking, stored_parts, steps_back(blocking, facts, parts)),
         is_grouped=bool(form.groups),
         ragged=form.ragged,
         rests=blocking.rests,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kgen.engines.contraction.wgmma.arithmetic import PLAIN, SCALED, WIDENED, Arithmetic, arithmetic_of
-from kgen.engines.contraction.wgmma.feeds import Wiring, matrix_feed, wirings
+from kgen.engines.contraction.wgmma.feeds import MatrixFeed, Wiring, matrix_feed, wirings
 from kgen.engines.contraction.wgmma.scaling import Scaling, scaling_of
 from kgen.engines.contraction.wgmma.widening import Widening, widening_of
 from kgen.engines.schedule import Request
@@ -36,6 +36,13 @@ class Way:
             return () if self.scaling else (2 * deepest,)
         is_plain = self.arithmetic.transform is PLAIN and any(feed.k_major for feed in wiring.feeds)
         return (2 * deepest, 4 * deepest) if is_plain else ()
+
+    @property
+    def may_share_a(self) -> bool:
+        """Among blocks along n."""
+        form = self.wiring.form
+        is_plain = self.arithmetic.transform is PLAIN and not (self.scaling or form.groups or form.epilogue.row_folds)
+        return is_plain and all(isinstance(feed, MatrixFeed) for feed in self.wiring.feeds)
 
     @property
     def least_columns(self) -> int:

@@ -1,16 +1,13 @@
-"""Backward data as a matmul that gives each convolved pixel's whole window, and a map that adds where they overlap.
-
-The taps are then columns of one product, so a result with only a few channels still fills a tile.
-"""
+"""Backward data as a product into the workspace, and then a map that gives the result."""
 
 import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kgen.model import build
 from kgen.model.build import apply, literal
-from kgen.model.graph import Load, Node, Window, rewrite
+from kgen.model.graph import Cast, Load, Node, Window, rewrite
 from kgen.model.program import Program, Tensor
 from kgen.model.syntax import Axis
 from kgen.symbolic import Int, Values, ceil_div, product, round_up, var
@@ -20,12 +17,25 @@ _PITCH, _PITCH_GRANULE = "<pixels>", 32
 
 
 @dataclass(frozen=True)
-class Overlap:
-    spreading: Program
-    adding: Program
-    windows: Tensor
-    variables: Mapping[str, Int]
-    conditions: tuple[Int, ...]
+class TwoSteps:
+    product: Program
+    map: Program
+    between: Tensor
+    variables: Mapping[str, Int] = field(default_factory=dict)
+    conditions: tuple[Int, ...] = ()
+
+
+def turned_form(program: Program) -> TwoSteps:
+    """The product stores its channels last, where each phase of a stride writes whole sectors."""
+    (convolution,) = program.products
+    pixels, other = {window.image for window in convolution.windows}, convolution.args[1]
+    (result, *others), dims = program.results, program.outputs[0].dims
+    value = result if not others and result.args == (convolution,) and isinstance(result, Cast) else convolution
+    order = sorted((dim for dim in dims if dim in value.dims), key=lambda dim: dim in other.dims and dim not in pixels)
+    between = Tensor("<turned>", value.dtype, tuple(Axis((dim,)) for dim in order))
+    results = rewrite(program.results, known={value: Load(between.dtype, between.dims, (), between.name)})
+    ending = program.computing(dict(zip(program.outputs, results, strict=True)), [between])
+    return TwoSteps(program.computing({between: value}), ending, between)
 
 
 def layers(window: Window, sizes: Values) -> int:
@@ -33,8 +43,11 @@ def layers(window: Window, sizes: Values) -> int:
     return ceil_div(sizes[window.tap], window.geometry.stride(sizes))
 
 
-def overlap_form(program: Program, sizes: Values) -> Overlap:
-    """Of a region with one product, which has no dilation."""
+def overlap_form(program: Program, sizes: Values) -> TwoSteps:
+    """A matmul gives each convolved pixel's whole window, and the map adds where they overlap. It takes no dilation.
+
+    The taps are then columns of one product, so a result with only a few channels still fills a tile.
+    """
     (convolution,) = program.products
     image, other = convolution.args
     whole = build.matmul(image, other, convolution.over)
@@ -51,7 +64,7 @@ def overlap_form(program: Program, sizes: Values) -> Overlap:
         stride = window.geometry.stride(sizes)
         conditions += [window.geometry.stride.equals(stride), window.geometry.dilation.equals(1)]
         conditions.append(var(window.tap).at_most(layers(window, sizes) * stride))
-    return Overlap(
+    return TwoSteps(
         program.computing({windows: whole}),
         program.computing(dict(zip(program.outputs, results, strict=True)), [windows]),
         windows,

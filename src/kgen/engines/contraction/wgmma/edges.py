@@ -1,0 +1,54 @@
+"""TMA fills the rows of a tile that lie past an edge with zeros, and takes longer over those than over real ones.
+
+In a single wave that tile holds up the rest. So it may step back from the edge, and repeat part of its neighbour.
+"""
+
+from kgen.engines.contraction.facts import Facts
+from kgen.engines.contraction.wgmma.blocking import Blocking
+from kgen.engines.contraction.wgmma.feeds import MatrixFeed
+from kgen.normal.loops import Access, Group, extent_of
+from kgen.symbolic import Int, ceil_div, maximum, round_up
+
+_GRANULE = 16  # of a step back, so that all that was aligned still is
+_LONG_SUM = 512
+
+
+def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
+    """Two blocks then store the same bits. So nothing is summed across tiles, and no input could be the output."""
+    form, (block_m, block_n, _) = blocking.wiring.form, blocking.tile
+
+    def runs_along(access: Access, group: Group) -> bool:
+        return not group or any(loop in affine.coefficients for affine in access.affines for loop in group)
+
+    loads = (x for load in form.epilogue.loads.values() for x in load.nested if not x.counts)
+    if form.groups or form.epilogue.row_folds or any(runs_along(x, form.m) and runs_along(x, form.n) for x in loads):
+        return False
+    if blocking.way.scaling or not all(isinstance(feed, MatrixFeed) for feed in blocking.wiring.feeds):
+        return False
+    is_one_wave = facts.tiles(block_m, block_n) * parts <= facts.target.sm_count * blocking.resident
+    sides = ((facts.m, block_m, blocking.cluster), (facts.n, block_n, blocking.across))
+    return (
+        is_one_wave
+        and facts.k >= _LONG_SUM
+        and any(x > side and -x % (side * count) >= _GRANULE for x, side, count in sides)
+    )
+
+
+def last_starts(blocking: Blocking) -> tuple[Int, Int]:
+    """Along m and n, of tiles that step back."""
+    form = blocking.wiring.form
+    m, n = (
+        maximum(0, round_up(extent_of(x), _GRANULE) - side)
+        for x, side in zip((form.m, form.n), blocking.tile, strict=False)
+    )
+    return m, n
+
+
+def zero_rows(blocking: Blocking, facts: Facts, parts: int) -> float:
+    """Of a and b, for each step of the SM that has most."""
+    (block_m, block_n, _), stepped, rows = blocking.tile, steps_back(blocking, facts, parts), 0.0
+    waves = ceil_div(facts.tiles(block_m, block_n) * parts, facts.target.sm_count * blocking.resident)
+    for extent, side, count in ((facts.m, block_m, blocking.cluster), (facts.n, block_n, blocking.across)):
+        past = max(side - extent, -extent % _GRANULE) if stepped else min(side, -extent % (side * count))
+        rows += past / max(1, min(waves, ceil_div(extent, side)))
+    return rows
