@@ -78,7 +78,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         # Blocks are not dealt evenly among SMs that have room for several, and least so in large clusters.
         "crowding": (blocking.resident > 1) * multiplying / together / 4,
         "crowded_loads": (blocking.resident > 1) * (1 + (joined > 2)) * loaded / together / 400e3,
-        "spilling": waves * _spilled_registers(blocking) * 0.06 * (parts == 1),
+        "spilling": waves * _spilled_registers(blocking, store) * 0.06 * (parts == 1),
         "resting": (unrested - multiplying) / 4,
         # A stage is released only once the next is in use, so with two no load overlaps the products.
         "two_stages": (stages == 2 and kind.fold.overlaps) * loaded / together / 200e3,
@@ -165,9 +165,11 @@ def _most_reads(blocking: Blocking, facts: Facts, held: Slot | None) -> float:
     return max(reads)
 
 
-def _spilled_registers(blocking: Blocking) -> int:
+def _spilled_registers(blocking: Blocking, store: Store) -> int:
     """ptxas starts most of an epilogue's loads at once, and has to keep them beside the sums."""
-    loads = len(blocking.wiring.form.epilogue.loads)
+    form = blocking.wiring.form
+    is_scattered = len(form.n) > 1 or (store.kind == "direct" and store.width == 1 and len(form.m) > 1)
+    loads = len(form.epilogue.loads) + 4 * is_scattered  # such addresses take as many
     wanted = blocking.sums + _EPILOGUE_REGISTERS + _LOAD_REGISTERS * loads
     return max(0, wanted - blocking.roles.consumer_registers) if loads > 1 and blocking.sums >= 96 else 0
 
