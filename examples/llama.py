@@ -201,9 +201,9 @@ def generate(model: Llama, prompts: list[Tensor], count: int, temperature: float
 
 
 def copy_rate() -> float:
-    """The bytes that PyTorch's copy reads and writes in a second."""
-    source, target = torch.zeros(2, 1 << (30 if DEVICE == "cuda" else 24), dtype=torch.uint8, device=DEVICE)
-    return 2 * source.nbytes / seconds(replayable(lambda: target.copy_(source)), 20)
+    """The bytes that PyTorch reads and writes in a second. It negates, since a graph's own copy is far slower."""
+    source, target = torch.randn(2, 1 << (28 if DEVICE == "cuda" else 22), device=DEVICE)
+    return 2 * source.nbytes / seconds(replayable(lambda: torch.neg(source, out=target)), 20)
 
 
 def arguments(words: list[str] | None) -> argparse.Namespace:

@@ -182,7 +182,8 @@ def test_the_gradient_of_attention_is_raced_against_both_passes():
 
 @pytest.mark.gpu
 def test_flex_attention_has_a_backward_pass_on_the_gpu():
-    assert [peer.name for peer in checked_peers(gradient_of(ATTENTION[4][1]), place="cuda")] == [FLEX, UNFUSED]
+    peers = checked_peers(gradient_of(ATTENTION[4][1]), place="cuda")
+    assert [peer.name for peer in peers] == [FLEX, UNFUSED, UNFUSED]  # on cuBLAS, and on cuBLASLt
 
 
 @pytest.mark.usefixtures("library")

@@ -6,6 +6,7 @@ import pytest
 from support import check, choices
 
 from kgen.emit.source import source
+from kgen.toolchain.binary import compile_instance
 
 LAYOUTS = [("m, k", "n, k"), ("m, k", "k, n"), ("k, m", "n, k"), ("k, m", "k, n")]
 
@@ -38,6 +39,16 @@ def test_tiled_engines_take_every_layout(device, engine, types, math, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_streaming_takes_every_layout(device, layout):
     check(device, linear("engine=direct", layout=layout, size="b=2, m=4, n=80, k=144"))
+
+
+@pytest.mark.parametrize("narrow", ["f16", "bf16", "f8e4m3", "f8e5m2"])
+def test_sums_that_are_rounded_and_widened_again_compile(device, narrow):
+    text = f"""kernel k {{
+      x: f16[m, k]; w: f16[n, k]; out y: f32[m, n] = {narrow}(matmul(x, w)); size m=72, n=40, k=128
+      schedule engine=wgmma, tile=64x32x64, split=1, swap=no | yes
+    }}"""
+    for choice in check(device, text, edges=False):
+        assert compile_instance(choice.instance).spill_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,8 @@ INLINE u32 pack_f16(f32 low, f32 high) {
   return pair;
 }
 
-INLINE f16 to_f16(f32 x) { return f16(pack_f16(x, 0.0f)); }
+// By the high half: ptxas serialises wgmma where a sum is rounded into the low half and widened again.
+INLINE f16 to_f16(f32 x) { return f16(pack_f16(0.0f, x) >> 16); }
 template <int N> INLINE Vec<f16, N> to_f16(Vec<f32, N> x) {
   Vec<f16, N> y = {};
   if constexpr (N == 1) y.set(0, to_f16(x[0]));

@@ -17,7 +17,7 @@ from kgen.symbolic import Values
 
 REMEMBERED = 1024  # of anything that is kept for each size
 MOST_OPTIONS = 64  # that a new size is tried on
-NEARLY = 1.15  # how much slower than the best an instance may be expected to be, where sizes are planned for
+NEARLY = 1.12  # how much slower than the best an instance may be expected to be, where sizes are planned for
 
 _Value = TypeVar("_Value")
 

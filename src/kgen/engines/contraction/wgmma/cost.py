@@ -40,6 +40,8 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         (turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, blocks))
     )  # the busiest SM's
     zeros = zero_rows(blocking, facts, parts)
+    padding = (max(0, block_m - facts.m) + max(0, block_n - facts.n)) * (not facts.spread)  # the zeros of every tile
+    row_us = waves * steps * block_k * kind.b_type.bytes / 128 / cost.CYCLES_PER_US  # at a cycle for each line
     together, parts = min(max(1, waves), blocking.resident), parts // joined  # and now the parts that are stored
     rate = target.tensor_flops_per_us / target.sm_count * 16 / kind.b_type.bits
     products = blocking.products * len(kind.transform.products)
@@ -91,7 +93,8 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "draining": exposed * undrained_bytes / 25e3,
         "tile_changes": exposed * 0.2,
         **_slab_terms(blocking, store, layout.slabs, exposed, waves),
-        "zeros": waves * steps * block_k * kind.b_type.bytes / 128 * zeros / 2 / cost.CYCLES_PER_US,
+        "zeros": row_us * zeros / 2,
+        "padding_bound": row_us * padding * 8,
         # Blocks of a cluster, and consumers of one tile, each wait whenever another does.
         "in_step": multiplying * (blocking.sharers > 1) / 30,
         "together": multiplying * (not blocking.pingpong) / 30,
