@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from kgen.model.graph import Node, Product, uncast, walk
 from kgen.model.program import Program
@@ -152,7 +153,7 @@ class Contraction:
     # The same product with its rows' choices as `groups`, for an engine that cannot look its operands up.
     by_choice: Contraction | None = field(default=None, kw_only=True)
 
-    @property
+    @cached_property
     def ragged(self) -> str | None:
         """m, n or k."""
         return next((side for side in "mnk" if is_ragged(getattr(self, side))), None)

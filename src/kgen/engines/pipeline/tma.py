@@ -63,7 +63,7 @@ class Slot:
     def plane_bytes(self) -> int:
         return self.boxes * self.box_bytes
 
-    @property
+    @cached_property
     def loaded_bytes(self) -> int:
         return self.planes * self.plane_bytes
 

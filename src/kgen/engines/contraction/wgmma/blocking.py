@@ -82,8 +82,15 @@ class Blocking:
 
     @cached_property
     def roles(self) -> Roles:
-        roles = Roles(consumers=self.consumers, pingpong=self.pingpong, abreast=self.abreast, cluster=self.sharers)
-        roles = replace(roles, across=self.across, parts=self.joined, resident=self.resident)
+        roles = Roles(
+            consumers=self.consumers,
+            pingpong=self.pingpong,
+            abreast=self.abreast,
+            cluster=self.sharers,
+            across=self.across,
+            parts=self.joined,
+            resident=self.resident,
+        )
         if not self.gathering:
             return roles
         if self.gathers_rows:
@@ -122,12 +129,14 @@ class Blocking:
         dtype, wiring, (rows, _, block_k) = self.arithmetic.a_type, self.wiring, self.tile
         if isinstance(wiring.a, RawFeed):
             return wiring.a.slot(rows, block_k)
-        slot = Slot("a", "m", dtype, rows, block_k, k_major=wiring.a.k_major, box_rows=wiring.box_rows.get("a"))
+        slot = Slot(
+            "a", "m", dtype, rows, block_k, wiring.a.k_major, cluster=self.across, box_rows=wiring.box_rows.get("a")
+        )
         if self.across == 1 or self.cluster == 1:
-            return replace(slot, cluster=self.across)
+            return slot
         row = sum(1 << place * self.cluster for place in range(self.across))
         receivers = f"{row:#b} << rank % {self.cluster}"
-        return replace(slot, cluster=self.across, rank=f"rank / {self.cluster}", receivers=receivers)
+        return replace(slot, rank=f"rank / {self.cluster}", receivers=receivers)
 
     @cached_property
     def b(self) -> Slot:

@@ -20,18 +20,15 @@ def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
     def runs_along(access: Access, group: Group) -> bool:
         return not group or any(loop in affine.coefficients for affine in access.affines for loop in group)
 
-    loads = (x for load in form.epilogue.loads.values() for x in load.nested if not x.counts)
-    if form.groups or form.epilogue.row_folds or any(runs_along(x, form.m) and runs_along(x, form.n) for x in loads):
+    is_one_wave = facts.tiles(block_m, block_n) * parts <= facts.target.sm_count * blocking.resident
+    sides = ((facts.m, block_m, blocking.cluster), (facts.n, block_n, blocking.across))
+    overhangs = any(extent > side and -extent % (side * count) >= _GRANULE for extent, side, count in sides)
+    if not (is_one_wave and overhangs) or facts.k < _LONG_SUM or form.groups or form.epilogue.row_folds:
         return False
     if blocking.way.scaling or not all(isinstance(feed, MatrixFeed) for feed in blocking.wiring.feeds):
         return False
-    is_one_wave = facts.tiles(block_m, block_n) * parts <= facts.target.sm_count * blocking.resident
-    sides = ((facts.m, block_m, blocking.cluster), (facts.n, block_n, blocking.across))
-    return (
-        is_one_wave
-        and facts.k >= _LONG_SUM
-        and any(x > side and -x % (side * count) >= _GRANULE for x, side, count in sides)
-    )
+    loads = (x for load in form.epilogue.loads.values() for x in load.nested if not x.counts)
+    return not any(runs_along(x, form.m) and runs_along(x, form.n) for x in loads)
 
 
 def last_starts(blocking: Blocking) -> tuple[Int, Int]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kgen.engines import cost
@@ -19,6 +19,7 @@ from kgen.engines.contraction.wgmma.quantised import QUANTISED_LOADERS, Way, qua
 from kgen.engines.contraction.wgmma.rows import with_rows_gathered
 from kgen.engines.contraction.wgmma.sinks import sinks_refusal, store_of
 from kgen.engines.pipeline.roles import MOST_RESIDENT
+from kgen.engines.pipeline.sinks import Store
 from kgen.engines.schedule import YES_NO, Candidate, Engine, KnobKind, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
@@ -37,6 +38,7 @@ _DEEPEST_STEP = 600  # lines of 128 bytes, so that three stages fit
 _MOST_SHARED_SUMS = 4096  # of a tile, up to which blocks gain from sharing an SM
 _LONG_SUM = 24  # steps
 _STEPS_PER_PART = 3  # about what it costs to store a partial sum and add it up
+_Stores = Callable[[int, int], Store]  # by a consumer's columns, and the parts that are stored
 
 
 def _streams(facts: Facts, way: Way) -> bool:
@@ -228,12 +230,13 @@ def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Reje
         yield Rejection({"swap": swap}, "it gathers only the rows of a product in groups")
         return
     for each in ways:
+        stores = functools.cache(functools.partial(store_of, each.wiring.form, facts, request))
         for blocking, tiles in _blockings(each, facts, request):
-            yield from _candidates(blocking, tiles, facts, request, swap)
+            yield from _candidates(blocking, tiles, facts, request, swap, stores)
 
 
 def _candidates(
-    blocking: Blocking, tiles: int, facts: Facts, request: Request, swap: str
+    blocking: Blocking, tiles: int, facts: Facts, request: Request, swap: str, stores: _Stores
 ) -> Iterator[Candidate | Rejection]:
     shape: Knobs = {
         "tile": blocking.tile,
@@ -258,18 +261,18 @@ def _candidates(
                 else _splits(tiles, steps, facts.target, blocking.sharers)
             )
         else:
-            is_joinable = not form.epilogue.sinks and not replace(blocking, joined=2).refusal()
-            splits = _joined_splits(tiles, steps, facts.target, blocking.resident) if is_joinable else []
+            splits = [] if form.epilogue.sinks else _joined_splits(tiles, steps, facts.target, blocking.resident)
+            splits = [] if splits and replace(blocking, joined=2).refusal() else splits
         for parts in request.options("split", splits):
             joined = replace(blocking, joined=parts) if combine == "cluster" else blocking
-            yield from _staged(joined, tiles, parts, facts, request, {**shape, "combine": combine})
+            yield from _staged(joined, tiles, parts, facts, request, {**shape, "combine": combine}, stores)
 
 
 def _staged(
-    blocking: Blocking, tiles: int, parts: int, facts: Facts, request: Request, shape: Knobs
+    blocking: Blocking, tiles: int, parts: int, facts: Facts, request: Request, shape: Knobs, stores: _Stores
 ) -> Iterator[Candidate | Rejection]:
     form, available, stored_parts = blocking.wiring.form, blocking.room(facts.target), parts // blocking.joined
-    store = store_of(form, facts, request, blocking.columns, stored_parts)
+    store = stores(blocking.columns, stored_parts)
     unfit = sinks_refusal(form, facts, blocking.tile[1], parts, swapped=shape["swap"] == "yes")
     if form.groups and not form.ragged and stored_parts > 1:
         unfit = "only a cluster adds up parts for rows that are not sorted by group"
@@ -283,14 +286,14 @@ def _staged(
     ample = most - (available - fixed - most * (one - fixed) < blocking.wanted_slab_bytes(store) and most > _FEW_STAGES)
     for stages in request.options("stages", sorted({ample, min(most, _STAGES), most})):
         knobs: Knobs = {**shape, "stages": stages, "split": parts}
-        layout = blocking.least_layout(stages, store)
+        needed = fixed + stages * (one - fixed)
         if unfit:
             yield Rejection(knobs, unfit)
         elif stages < 2:
             yield Rejection(knobs, "its ring has at least 2 stages")
-        elif layout.bytes > available:
-            yield Rejection(knobs, f"it needs {layout.bytes} bytes of shared memory, and there are {available}")
-        elif blocking.joined_bytes > layout.first_slab:
+        elif needed > available:
+            yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
+        elif blocking.joined_bytes > stages * sum(slot.bytes for slot in blocking.slots):
             yield Rejection(knobs, "its ring is too small for the sums that the other blocks send")
         else:
             yield cost.candidate(
