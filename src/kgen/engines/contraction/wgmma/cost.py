@@ -68,7 +68,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
     gathered = sum(slot.rows * block_k for slot in blocking.gathering if not blocking.gathers_rows)
-    feeds = blocking.wiring.feeds
+    feeds, has_sinks = blocking.wiring.feeds, bool(blocking.wiring.form.epilogue.sinks)
     return {
         "launch": 2.5,
         "cluster": 0.3 * math.log2(blocking.sharers),
@@ -97,7 +97,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "padding_bound": row_us * padding * 8,
         # Blocks of a cluster, and consumers of one tile, each wait whenever another does.
         "in_step": multiplying * (blocking.sharers > 1) / 30,
-        "together": multiplying * (not blocking.pingpong) / 30,
+        "together": multiplying * (not blocking.pingpong and not has_sinks) / 30,  # `sinks` has that in it
         # Over several waves of a long split, tiles drift apart, and stop finding each other's lines in L2.
         "drifting": (parts > 1 and turns > 1 and facts.total_bytes > _L2_BYTES) * loaded / 400e3,
         "few_stages": multiplying * (stages <= 3) / 30,
