@@ -41,6 +41,15 @@ def test_streaming_takes_every_layout(device, layout):
     check(device, linear("engine=direct", layout=layout, size="b=2, m=4, n=80, k=144"))
 
 
+@pytest.mark.parametrize("parts", [2, 3])
+def test_rows_that_two_tiles_have_get_the_same_bits_from_both(device, parts):
+    text = f"""kernel k {{
+      x: f16[m, k]; w: f16[n, k]; out y: f32[m, n] = matmul(x, w); size m=96, n=96, k=576
+      schedule engine=wgmma, tile=64x64x64, swap=no, combine=cluster, split={parts}
+    }}"""
+    check(device, text)
+
+
 @pytest.mark.parametrize("narrow", ["f16", "bf16", "f8e4m3", "f8e5m2"])
 def test_sums_that_are_rounded_and_widened_again_compile(device, narrow):
     text = f"""kernel k {{

@@ -254,8 +254,8 @@ class Blocking:
             not self.arithmetic.is_plain or any(slot.k_major for slot in self.slots)
         ):
             return "it sums over groups only of 16-bit operands that are not contiguous along the sum"
-        if self.b.lines % (8 * self.cluster):
-            return "each block of a cluster loads a multiple of 8 lines of b"
+        if self.b.lines % (8 * self.cluster) or self.a.lines % (8 * self.across):
+            return "each block of a cluster loads a multiple of 8 lines of what it shares"
         if self.gathers_rows and self.cluster > 1:
             return "it gathers rows with no cluster"
         cut_up = () if self.gathers_rows else self.gathering

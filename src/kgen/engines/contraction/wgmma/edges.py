@@ -25,6 +25,8 @@ def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
     overhangs = any(extent > side and -extent % (side * count) >= _GRANULE for extent, side, count in sides)
     if not (is_one_wave and overhangs) or facts.k < _LONG_SUM or form.groups or form.epilogue.row_folds:
         return False
+    if blocking.joined > 2:  # each warp adds the parts in an order of its own, and a repeated row has another warp
+        return False
     if blocking.way.scaling or not all(isinstance(feed, MatrixFeed) for feed in blocking.wiring.feeds):
         return False
     loads = (x for load in form.epilogue.loads.values() for x in load.nested if not x.counts)
