@@ -11,7 +11,7 @@ import json
 import pprint
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ from kgen.tables.targets import target_named
 FORGIVEN = 0.7
 PULL = 0.06  # keeps a weight that the data say little about near what it was, or near the engine's own guess
 FOLDS = 3
+H200_BYTES_PER_US = 4.3e6  # it is an H100 with quicker memory
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,15 @@ def read_samples(paths: list[Path], files: list[Path]) -> list[Sample]:
     problems = {problem.name: problem for problem in load_paths(paths).problems}
     samples = []
     for content in (json.loads(file.read_text()) for file in files):
+        target = target_named(content["target"])
+        if "H200" in content["device"]:
+            target = replace(target, bytes_per_us=H200_BYTES_PER_US)
         for record in content["tuned"]:
             problem, index = (
                 problems[record["name"].partition(", region ")[0]],
                 samples[-1].problem + 1 if samples else 0,
             )
-            search = Search(problem.program, problem.sizes, target_named(content["target"]))
+            search = Search(problem.program, problem.sizes, target)
             regions = {signature(region, problem.sizes): region for region in search.cover({}).regions}
             for timing in record["timings"] if record["signature"] in regions else ():
                 knobs = Entry("", 0, timing["schedule"], Location(record["name"])).knobs
