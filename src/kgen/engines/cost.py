@@ -15,6 +15,7 @@ from kgen.symbolic import Int
 from kgen.tables.targets import Target
 
 CYCLES_PER_US = 1700
+L2_BYTES = 50e6
 DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, infinity would take the largest
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
 UNFITTED = {

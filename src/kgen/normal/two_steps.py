@@ -25,6 +25,12 @@ class TwoSteps:
     conditions: tuple[Int, ...] = ()
 
 
+def _ending(program: Program, known: dict[Node, Node], between: Tensor) -> Program:
+    """What is left of it once those values are read from the workspace."""
+    results = rewrite(program.results, known=known)
+    return program.computing(dict(zip(program.outputs, results, strict=True)), [between])
+
+
 def turned_form(program: Program) -> TwoSteps:
     """The product stores its channels last, where each phase of a stride writes whole sectors."""
     (convolution,) = program.products
@@ -33,8 +39,7 @@ def turned_form(program: Program) -> TwoSteps:
     value = result if not others and result.args == (convolution,) and isinstance(result, Cast) else convolution
     order = sorted((dim for dim in dims if dim in value.dims), key=lambda dim: dim in other.dims and dim not in pixels)
     between = Tensor("<turned>", value.dtype, tuple(Axis((dim,)) for dim in order))
-    results = rewrite(program.results, known={value: Load(between.dtype, between.dims, (), between.name)})
-    ending = program.computing(dict(zip(program.outputs, results, strict=True)), [between])
+    ending = _ending(program, {value: Load(between.dtype, between.dims, (), between.name)}, between)
     return TwoSteps(program.computing({between: value}), ending, between)
 
 
@@ -58,7 +63,7 @@ def overlap_form(program: Program, sizes: Values) -> TwoSteps:
     stored = Load(windows.dtype, windows.dims, (), windows.name)
     reaching = itertools.product(*(_reaching(window, sizes) for window in convolution.windows))
     terms = (build.pick(stored, {dim: at for axis in axes for dim, at in axis.items()}) for axes in reaching)
-    results = rewrite(program.results, known={convolution: functools.reduce(functools.partial(apply, "+"), terms)})
+    ending = _ending(program, {convolution: functools.reduce(functools.partial(apply, "+"), terms)}, windows)
     conditions = []
     for window in convolution.windows:
         stride = window.geometry.stride(sizes)
@@ -66,7 +71,7 @@ def overlap_form(program: Program, sizes: Values) -> TwoSteps:
         conditions.append(var(window.tap).at_most(layers(window, sizes) * stride))
     return TwoSteps(
         program.computing({windows: whole}),
-        program.computing(dict(zip(program.outputs, results, strict=True)), [windows]),
+        ending,
         windows,
         {_PITCH: round_up(product(map(var, pixels)), _PITCH_GRANULE)},
         tuple(conditions),

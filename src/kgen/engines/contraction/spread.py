@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from kgen.engines.cost import L2_BYTES
 from kgen.normal.contraction import Contraction, Groups
 from kgen.normal.loops import extent_of
 from kgen.symbolic import Values, ceil_div
 
-_KEPT_IN_L2_BYTES = 25e6
+_KEPT_IN_L2_BYTES = L2_BYTES / 2
 
 
 @dataclass(frozen=True)

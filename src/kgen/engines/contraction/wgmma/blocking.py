@@ -204,8 +204,7 @@ class Blocking:
         All blocks end their tiles together, so a slab takes over a microsecond to drain; waiting for that would
         leave the tensor cores idle.
         """
-        columns = self.blocks_m * self.columns
-        is_crowded = columns * self.products > LONGEST_SIDE
+        is_crowded = self.blocks_m * self.columns * self.products > LONGEST_SIDE
         if (
             store.kind != "tma"
             or self.pingpong
@@ -215,7 +214,7 @@ class Blocking:
             or self.resident > 1
         ):
             return 0
-        return max(0, min(slabs, columns // store.columns - slabs))
+        return max(0, min(slabs, self.slabs_of(store) - slabs))
 
     def refusal(self) -> str | None:
         (block_m, _, block_k), block_n, rows = self.tile, self.columns, GROUP_ROWS * self.roles.stacked

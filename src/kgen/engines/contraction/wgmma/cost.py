@@ -23,7 +23,6 @@ _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epi
 _ISSUED_PER_CYCLE, _STEP_CYCLES = {1: 60, 2: 80, 3: 100}, 100
 _CACHE_CYCLES = 600  # for a step's factors to come from L2, which they do one step ahead
 _EPILOGUE_REGISTERS, _LOAD_REGISTERS = 32, 26
-_L2_BYTES = 50e6
 _PORT_BYTES = 56  # that reach an SM in a cycle
 _SAME_LINE_US = 0.009  # from one SM's read of a line to the next one's
 _COPY_CYCLES = 32  # for a warpgroup to gather 16 bytes in each thread
@@ -33,12 +32,10 @@ _COLUMN_SCALE_INSTRUCTIONS = 12  # in the two threads that each row has to itsel
 def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: int, tiles: int) -> dict[str, float]:
     target, kind, (block_m, block_n, block_k) = facts.target, blocking.arithmetic, blocking.tile
     steps, jobs = ceil_div(facts.k, block_k * parts), tiles * parts
-    joined = blocking.joined
-    blocks = blocking.roles.blocks
+    joined, blocks = blocking.joined, blocking.roles.blocks
     turns = ceil_div(jobs // blocks, cost.resident_clusters(target, blocks, blocking.resident))
-    waves = max(
-        (turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, blocks))
-    )  # the busiest SM's
+    # The waves are those of the busiest SM.
+    waves = max((turns - 1) * blocking.resident + 1, ceil_div(jobs, cost.usable_sms(target, blocks)))
     zeros = zero_rows(blocking, facts, parts)
     padding = (max(0, block_m - facts.m) + max(0, block_n - facts.n)) * (not facts.spread)  # the zeros of every tile
     row_us = waves * steps * block_k * kind.b_type.bytes / 128 / cost.CYCLES_PER_US  # at a cycle for each line
@@ -99,7 +96,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "in_step": multiplying * (blocking.sharers > 1) / 30,
         "together": multiplying * (not blocking.pingpong and not has_sinks) / 30,  # `sinks` has that in it
         # Over several waves of a long split, tiles drift apart, and stop finding each other's lines in L2.
-        "drifting": (parts > 1 and turns > 1 and facts.total_bytes > _L2_BYTES) * loaded / 400e3,
+        "drifting": (parts > 1 and turns > 1 and facts.total_bytes > cost.L2_BYTES) * loaded / 400e3,
         "few_stages": multiplying * (stages <= 3) / 30,
         "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.

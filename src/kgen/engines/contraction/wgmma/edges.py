@@ -13,15 +13,23 @@ _GRANULE = 16  # of a step back, so that all that was aligned still is
 _LONG_SUM = 512
 
 
+def _sides(blocking: Blocking, facts: Facts) -> tuple[tuple[int, int, int], ...]:
+    """Along m and n: the extent, a tile's side, and the blocks of a cluster."""
+    return (facts.m, blocking.tile[0], blocking.cluster), (facts.n, blocking.tile[1], blocking.across)
+
+
+def _waves(blocking: Blocking, facts: Facts, parts: int) -> int:
+    return ceil_div(facts.tiles(*blocking.tile[:2]) * parts, facts.target.sm_count * blocking.resident)
+
+
 def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
     """Two blocks then store the same bits. So nothing is summed across tiles, and no input could be the output."""
-    form, (block_m, block_n, _) = blocking.wiring.form, blocking.tile
+    form, sides = blocking.wiring.form, _sides(blocking, facts)
 
     def runs_along(access: Access, group: Group) -> bool:
         return not group or any(loop in affine.coefficients for affine in access.affines for loop in group)
 
-    is_one_wave = facts.tiles(block_m, block_n) * parts <= facts.target.sm_count * blocking.resident
-    sides = ((facts.m, block_m, blocking.cluster), (facts.n, block_n, blocking.across))
+    is_one_wave = _waves(blocking, facts, parts) <= 1
     overhangs = any(extent > side and -extent % (side * count) >= _GRANULE for extent, side, count in sides)
     if not (is_one_wave and overhangs) or facts.k < _LONG_SUM or form.groups or form.epilogue.row_folds:
         return False
@@ -45,9 +53,8 @@ def last_starts(blocking: Blocking) -> tuple[Int, Int]:
 
 def zero_rows(blocking: Blocking, facts: Facts, parts: int) -> float:
     """Of a and b, for each step of the SM that has most."""
-    (block_m, block_n, _), stepped, rows = blocking.tile, steps_back(blocking, facts, parts), 0.0
-    waves = ceil_div(facts.tiles(block_m, block_n) * parts, facts.target.sm_count * blocking.resident)
-    for extent, side, count in ((facts.m, block_m, blocking.cluster), (facts.n, block_n, blocking.across)):
+    stepped, waves, rows = steps_back(blocking, facts, parts), _waves(blocking, facts, parts), 0.0
+    for extent, side, count in _sides(blocking, facts):
         past = max(side - extent, -extent % _GRANULE) if stepped else min(side, -extent % (side * count))
         rows += past / max(1, min(waves, ceil_div(extent, side)))
     return rows

@@ -57,7 +57,7 @@ def _fitted_widths(facts: Facts, height: int) -> list[int]:
 def _clusters(facts: Facts, way: Way, tile: tuple[int, int, int], request: Request) -> list[tuple[int, int]]:
     """The blocks along m and along n. Fewer SMs can form clusters of 4 or 8, so those are only for one wave.
 
-    Its small tiles are bound by L2, which the more blocks share a load the less it has to serve.
+    A single wave's small tiles are bound by L2, and a load that several blocks share is served only once.
     """
     if "cluster" in request.pins or "across" in request.pins:
         return [(down, across) for down in request.options("cluster", [1]) for across in request.options("across", [1])]
@@ -117,11 +117,11 @@ def _blockings(way: Way, facts: Facts, request: Request) -> Iterator[tuple[Block
     sms, may_take_turns = facts.target.sm_count, way.arithmetic.fold.overlaps and not way.widening
     table = table_groups(way.wiring.form, request.values)
     for tile in request.options("tile", _tiles(facts, way)):
-        many = facts.tiles(*tile[:2]) > sms
+        many, clusters = facts.tiles(*tile[:2]) > sms, _clusters(facts, way, tile, request)
         for pingpong in request.options("pingpong", YES_NO if many and may_take_turns else ("no",)):
             takes_two = pingpong == "yes" or tile[0] % 128 == 0 or tile[1] > LONGEST_SIDE
             consumers = request.options("consumers", (2,) if takes_two else (1,))
-            for count, (cluster, across) in itertools.product(consumers, _clusters(facts, way, tile, request)):
+            for count, (cluster, across) in itertools.product(consumers, clusters):
                 tiles = facts.tiles(tile[0] * cluster, tile[1] * across) * cluster * across
                 alone = Blocking(way, tile, count, pingpong == "yes", cluster, table, across=across)
                 is_small = _streams(facts, way) and tile[0] * tile[1] <= _MOST_SHARED_SUMS * (1 + bool(way.widening))
@@ -255,14 +255,12 @@ def _candidates(
     may_join = "tile" not in request.pins and request.pins.get("cluster") != 1
     for combine in request.options("combine", _COMBINES[: 1 + may_join]):
         if combine == "launch":
-            splits = (
-                [1]
-                if form.epilogue.sinks or (blocking.resident > 1 and steps < _LONG_SUM)
-                else _splits(tiles, steps, facts.target, blocking.sharers)
-            )
+            stays_whole = form.epilogue.sinks or (blocking.resident > 1 and steps < _LONG_SUM)
+            splits = [1] if stays_whole else _splits(tiles, steps, facts.target, blocking.sharers)
         else:
             splits = [] if form.epilogue.sinks else _joined_splits(tiles, steps, facts.target, blocking.resident)
-            splits = [] if splits and replace(blocking, joined=2).refusal() else splits
+            if splits and replace(blocking, joined=2).refusal():
+                splits = []
         for parts in request.options("split", splits):
             joined = replace(blocking, joined=parts) if combine == "cluster" else blocking
             yield from _staged(joined, tiles, parts, facts, request, {**shape, "combine": combine}, stores)
@@ -293,7 +291,7 @@ def _staged(
             yield Rejection(knobs, "its ring has at least 2 stages")
         elif needed > available:
             yield Rejection(knobs, f"it needs {needed} bytes of shared memory, and there are {available}")
-        elif blocking.joined_bytes > stages * sum(slot.bytes for slot in blocking.slots):
+        elif blocking.joined > 1 and blocking.joined_bytes > blocking.least_layout(stages, store).first_slab:
             yield Rejection(knobs, "its ring is too small for the sums that the other blocks send")
         else:
             yield cost.candidate(

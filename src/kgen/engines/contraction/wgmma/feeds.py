@@ -1,5 +1,6 @@
 """How each operand of a wgmma kernel reaches shared memory: by TMA, from where it lies or from a packed copy."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -16,7 +17,7 @@ from kgen.engines.pipeline.tma import Slot, TmaLoad, map_conditions, plus, tenso
 from kgen.engines.schedule import Knobs, Request
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.loops import Access, Group, Loop, Merger, extent_of, is_ragged, widened
-from kgen.symbolic import round_up
+from kgen.symbolic import Int, round_up
 from kgen.tables.dtypes import F32, TF32, DType
 
 
@@ -150,15 +151,17 @@ def _in_rounds(packed: Wiring, arithmetic: Arithmetic, request: Request) -> Iter
     if any(feed.pack_bytes or varying(outer, feed.operand) != outer for feed in feeds):
         return
     inner = form.k[-1]
-    depths = {round_up(inner.extent, x)(request.values): x for x in reversed(arithmetic.depths)}.values()
-    for _, _, depth in request.options("tile", [(0, 0, depth) for depth in depths]):
+    for depth in padding_depths(inner.extent, arithmetic, request):
         padded = Loop(round_up(inner.extent, depth), inner.dims)
-
-        def pad(access: Access, padded: Loop = padded) -> Access:
-            return widened(access, inner, padded)
-
+        pad = functools.partial(widened, loop=inner, wider=padded)
         a, b = (replace(feed, batch=form.batch, rounds=(*outer, padded)) for feed in feeds)
         yield Wiring(replace(form, k=a.rounds, a=form.a.mapped(pad), b=form.b.mapped(pad)), a, b, depth=depth)
+
+
+def padding_depths(extent: Int, arithmetic: Arithmetic, request: Request) -> list[int]:
+    """For a loop that is padded to whole steps. Of the depths that pad it alike, only the deepest is of use."""
+    depths = {round_up(extent, x)(request.values): x for x in reversed(arithmetic.depths)}.values()
+    return [depth for _, _, depth in request.options("tile", [(0, 0, depth) for depth in depths])]
 
 
 def stored_as(operand: Operand, dtype: DType) -> Access | None:

@@ -10,6 +10,7 @@ from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import store_width
 from kgen.engines.contraction.wgmma.pair import PairTaker
 from kgen.engines.contraction.wgmma.row_folds import RowFoldsTaker
+from kgen.engines.cost import L2_BYTES
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.sinks import DirectStore, Output, RowStore, SinkCode, Store
 from kgen.engines.schedule import Request
@@ -17,7 +18,6 @@ from kgen.normal.contraction import Contraction, Pair, RowFolds, Sink
 from kgen.normal.loops import Merger, innermost
 from kgen.symbolic import ONE
 
-_HALF_OF_L2_BYTES = 25e6
 _DOMINANT_SHARE = 0.6  # of all the bytes that a kernel moves
 
 
@@ -81,5 +81,5 @@ def store_code(draft: Draft, params: Params, form: Contraction, facts: Facts, st
     if store.kind != "tma":
         return DirectStore() if store.kind == "direct" else RowStore()
     # An output that cannot stay in L2 anyway should not push the operands out; that is worth 5% where it dominates.
-    streams = facts.out_bytes > max(_HALF_OF_L2_BYTES, _DOMINANT_SHARE * facts.total_bytes)
+    streams = facts.out_bytes > max(L2_BYTES / 2, _DOMINANT_SHARE * facts.total_bytes)
     return _output(form).by_tma(draft, params, store, held=held, streams=streams, has_gaps=bool(form.groups))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kgen.engines.contraction.wgmma.arithmetic import Arithmetic
-from kgen.engines.contraction.wgmma.feeds import Feed, Windows, Wiring, matrix_feed
+from kgen.engines.contraction.wgmma.feeds import Feed, Windows, Wiring, matrix_feed, padding_depths
 from kgen.engines.contraction.wgmma.im2col.filter import FilterFeed
 from kgen.engines.contraction.wgmma.im2col.image import ImageFeed, inside_share, window_conditions
 from kgen.engines.contraction.wgmma.im2col.regrouping import REGROUPINGS, Fold
@@ -138,11 +138,9 @@ def _windows(setting: _Setting, image: Feed, line_elements: int) -> Windows:
 
 def _summing_taps(setting: _Setting) -> Iterator[Wiring]:
     """Forward and backward data. A step is a block of channels under one tap."""
-    sliding, request = setting.sliding, setting.request
+    sliding = setting.sliding
     channels, batch = extent_of(sliding.channels), sliding.phases + sliding.groups
-    # Of the depths that pad the channels alike, only the deepest is of use.
-    depths = {round_up(channels, x)(request.values): x for x in reversed(setting.arithmetic.depths)}.values()
-    for _, _, depth in request.options("tile", [(0, 0, depth) for depth in depths]):
+    for depth in padding_depths(channels, setting.arithmetic, setting.request):
         # TMA fills with zeros past the last channel, but not past a group's last.
         image = _image_feed(setting, batch, {True: [channels.multiple_of(depth)], False: []})
         assert image
