@@ -27,6 +27,7 @@ from kgen.aten.kernels import Stretch  # noqa: E402
 from kgen.aten.operators import decompositions  # noqa: E402
 from kgen.backend.building import Builder, Options  # noqa: E402
 from kgen.backend.running import assembled  # noqa: E402
+from kgen.backend.scripts import script_of  # noqa: E402
 
 CPU = torch.device("cpu")
 FUNCTIONAL = """avg_pool2d max_pool2d conv1d conv2d conv3d conv_transpose1d conv_transpose2d linear embedding gelu silu
@@ -82,7 +83,7 @@ def run(function, tensors, compiles=False):
     left = {step.name for step in steps if not isinstance(step, Stretch)}
     is_whole = bool(kernels) and left <= {"aten.empty", "aten.copy_"}  # BatchNorm's, for its statistics
     with np.errstate(all="ignore"):
-        return assembled(module, steps, kernels, CPU)(list(tensors)), is_whole
+        return assembled(script_of(module, steps, CPU), kernels)(list(tensors)), is_whole
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +164,7 @@ def first_results(target, count, tensors, *settings, **keywords):
     graph.output([graph.call_function(operator.getitem, (node, place)) for place in range(count)])
     FakeTensorProp(module := torch.fx.GraphModule({}, graph)).propagate(*tensors)
     (step,) = steps_of(graph)
-    return assembled(module, [step], {step.kernel.name: evaluated(step.kernel)}, CPU)(list(tensors))
+    return assembled(script_of(module, [step], CPU), {step.kernel.name: evaluated(step.kernel)})(list(tensors))
 
 
 @pytest.mark.parametrize("eps", [None, 0.5])

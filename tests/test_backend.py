@@ -4,6 +4,7 @@ import copy
 import logging
 import pkgutil
 import tomllib
+from unittest.mock import Mock
 from uuid import uuid4
 
 import commands
@@ -23,7 +24,7 @@ from tiny_models import Decoder, Encoder, ResNet  # noqa: E402
 
 from kgen.aten import cutting  # noqa: E402
 from kgen.aten.kernels import Stretch  # noqa: E402
-from kgen.backend import building  # noqa: E402
+from kgen.backend import building, choosing, entry  # noqa: E402
 from kgen.backend.choosing import CachedChooser  # noqa: E402
 from kgen.backend.entry import compile_graph  # noqa: E402
 
@@ -36,7 +37,8 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.fixture(autouse=True)
-def afresh(caplog):
+def afresh(caplog, monkeypatch):
+    monkeypatch.setattr("kgen.backend.traces.generator_digest", uuid4().__str__)
     torch.compiler.reset()
     torch.manual_seed(0)
     caplog.set_level(logging.INFO, "kgen")
@@ -226,6 +228,71 @@ def test_a_kernel_is_searched_for_once_and_not_again_from_the_cache(monkeypatch)
         torch.compiler.reset()
         assert_near(compiled(softmax_of_double)(x), softmax_of_double(x))
         assert len(searches) == count
+
+
+def with_a_constant_and_a_fallback(x):
+    return (x.atan2(torch.tensor([1.0, 2.0, 4.0], device=x.device)).mT[1:] * 2, x.sum(0))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["decoder", "fallback"])
+def test_a_graph_is_lowered_once_and_not_again_from_the_cache(name, place, monkeypatch, caplog):
+    model, *inputs = MODELS[name]() if name in MODELS else (with_a_constant_and_a_fallback, torch.randn(4, 3))
+    lowerings = spy(monkeypatch, entry, "steps_of")
+    for _ in range(2):
+        torch.compiler.reset()
+        for weight in model.parameters() if name in MODELS else inputs:
+            weight.mul_(1.5)
+        ours = compiled(copy.deepcopy(model).to(place) if name in MODELS else model)
+        found = ours(*(x.to(place) for x in inputs))
+        for one, expected in zip(found, model(*inputs), strict=True):
+            assert_near(one, expected)
+    assert len(lowerings) == 1
+    assert said(caplog)[0] == said(caplog)[1]
+
+
+def test_the_cache_tells_graphs_apart():
+    x = torch.randn(4, 4)
+    for factor, given, casts in [(2, x, 0), (3, x, 0), (3, x.mT, 0), (3, x.double(), 0), (3, x, 1), (3, x, 1)]:
+        torch.compiler.reset()
+
+        def function(x, factor=factor):
+            with torch.autocast("cpu", enabled=False):
+                exact = torch.addbmm(x, x[None], x[None])
+            return (x @ x) * factor, torch.linalg.matrix_power(exact, 2)
+
+        with torch.autocast("cpu", enabled=bool(casts)):
+            for found, expected in zip(compiled(function)(given), function(given), strict=True):
+                assert found.dtype == expected.dtype
+                assert_near(found, expected, 0.02 if casts else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "needs_gradient", "dynamic"),
+    [
+        (lambda x: x.add_(1) * 2, False, False),
+        (lambda x: (x[1:], x * 2), False, False),
+        (lambda x: x * 2, True, False),
+        (lambda x: x * 2, False, True),
+        (lambda x: torch.cond(x.sum() > 0, torch.neg, torch.abs, (x,)), False, False),
+    ],
+    ids=["mutation", "alias", "training", "dynamic", "subgraph"],
+)
+def test_a_graph_that_needs_aot_autograd_is_not_kept(function, needs_gradient, dynamic, monkeypatch):
+    kept = spy(monkeypatch, entry.traces, "keep")
+    compiled(function, dynamic)(torch.randn(3, 5, requires_grad=needs_gradient))
+    assert not kept
+
+
+@pytest.mark.parametrize("child_fails", [False, True])
+def test_a_child_searches_while_this_process_is_busy(child_fails, monkeypatch):
+    monkeypatch.setattr(choosing, "generator_digest", uuid4().__str__)
+    monkeypatch.setattr(choosing, "_SEARCHING", Mock(acquire=lambda timeout=None: timeout is None))
+    if child_fails:
+        monkeypatch.setattr(choosing, "_CHILD", "raise SystemExit(1)")
+    searches, x = spy(monkeypatch, Search, "decide"), torch.randn(3, 5)
+    assert_near(compiled(softmax_of_double)(x), softmax_of_double(x))
+    assert len(searches) == child_fails
 
 
 def test_sizes_that_keep_changing_stop_being_searched_for(monkeypatch):

@@ -1,10 +1,9 @@
 """Compiles a graph's kernels side by side, and writes and validates them if asked to."""
 
 import functools
-import os
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from kgen.api.sizes import sizes_of
 from kgen.aten.cutting import Fallback, Step
 from kgen.aten.kernels import Stretch, sizes_in
 from kgen.backend.choosing import CachedChooser
+from kgen.build.workers import core_count
 from kgen.check.validate import validate
 from kgen.dispatch.pool import remember
 from kgen.errors import Failure, Location, Unsupported, cannot
@@ -49,8 +49,7 @@ class Builder:
     def built(self, steps: Sequence[Step], device: Any) -> tuple[list[Step], Mapping[str, Kernel]]:
         """The steps, with PyTorch in place of any kernel that this GPU has no engine for, and the kernels by name."""
         specs = {step.kernel.name: step.kernel for step in steps if isinstance(step, Stretch)}
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            kernels, refusals = self._kernels(specs.values(), device) if specs else ({}, {})
+        kernels, refusals = self.kernels(specs.values(), device)
         kept: list[Step] = []
         for step in steps:
             if isinstance(step, Stretch) and step.kernel.name in refusals:
@@ -59,17 +58,24 @@ class Builder:
                 kept.append(step)
         return kept, kernels
 
+    def kernels(self, specs: Collection[syntax.Kernel], device: Any) -> tuple[dict[str, Kernel], dict[str, str]]:
+        """By name, with the reasons why this GPU has no engine for the others."""
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return self._kernels(specs, device) if specs else ({}, {})
+
     def _kernels(self, specs: Iterable[syntax.Kernel], device: Any) -> tuple[dict[str, Kernel], dict[str, str]]:
         kind = kind_of(torch.empty(0, device=device))
         assert kind
         runner, chosen, refusals = kind.runner(), {}, {}
         gpu = runner if isinstance(runner, Gpu) else None
         make = functools.partial(compile_instance, chip=gpu.target) if gpu else host.instance_library
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(core_count()) as searching, ThreadPoolExecutor(core_count()) as pool:
             compiles: dict[Instance, Future[Any]] = {}
-            for name, caller, sizes in self._problems(specs):
+            searches = {searching.submit(x[1].choice, runner, x[2]): x for x in self._problems(specs)}
+            for search in as_completed(searches):
+                name, caller, sizes = searches[search]
                 try:
-                    choice = caller.choice(runner, sizes)
+                    choice = search.result()
                 except Unsupported as refusal:
                     refusals[name] = refusal.cause
                     continue

@@ -1,6 +1,9 @@
-"""Keeps what the search finds in the cache, so that a second process does not search."""
+"""Searches side by side, and keeps what it finds in the cache, so that a second process does not search."""
 
 import pickle
+import subprocess
+import sys
+import threading
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -12,21 +15,46 @@ from kgen.engines.tuning import table_paths
 from kgen.symbolic import Values
 from kgen.toolchain import cache
 
+_SEARCHING = threading.Lock()  # a process has one interpreter to search with, and one place for its warnings
+_PATIENCE_S = 0.3  # about what it takes to start another
+# `multiprocessing` would run the user's script again in the child.
+_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as child; child.answer_parent()"
+
 
 class CachedChooser(Chooser):
     def best(self, sizes: Values, changing: Collection[str] = (), is_listed: bool = False) -> Best:
-        def search() -> tuple[bytes, dict[str, Any]]:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                best = Chooser.best(self, sizes, changing, is_listed)
-            return pickle.dumps((best, [warning.message for warning in caught])), {}
-
         question = self.program.kernel, self.addresses, sorted(sizes.items()), sorted(changing), is_listed
         tables = map(Path.read_bytes, table_paths(self.program, self.target))
         key = cache.digest([generator_digest(), self.target.name, repr(question), *tables])
-        entry = cache.find_or_make("chosen", key, search)
+        entry = cache.find_or_make("chosen", key, lambda: (_search_anywhere(self, sizes, changing, is_listed), {}))
         answer: tuple[Best, list[Warning]] = pickle.loads(entry.path.read_bytes())
         best, messages = answer
         for message in messages:  # as of a row in a table that no longer applies
-            warnings.warn(message, stacklevel=1)
+            with _SEARCHING:
+                warnings.warn(message, stacklevel=1)
         return best
+
+
+def _search_anywhere(*question: Any) -> bytes:
+    """In a child process, if another thread keeps this one busy. Should the child fail, a search here says why."""
+    if not _SEARCHING.acquire(timeout=_PATIENCE_S):
+        command = [sys.executable, "-c", _CHILD, *sys.path]
+        child = subprocess.run(command, input=pickle.dumps(question), capture_output=True, check=False)
+        if child.returncode == 0:
+            return child.stdout
+        _SEARCHING.acquire()
+    try:
+        return _search(*question)
+    finally:
+        _SEARCHING.release()
+
+
+def _search(*question: Any) -> bytes:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        best = Chooser.best(*question)
+    return pickle.dumps((best, [warning.message for warning in caught]))
+
+
+def answer_parent() -> None:
+    sys.stdout.buffer.write(_search(*pickle.load(sys.stdin.buffer)))

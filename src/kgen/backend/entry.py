@@ -1,5 +1,6 @@
 """What PyTorch calls with each graph that it has captured."""
 
+import functools
 import logging
 import os
 import threading
@@ -18,8 +19,10 @@ from kgen.aten.kernels import Stretch
 from kgen.aten.lowering import is_symbolic, specialised
 from kgen.aten.masks import never_save_masks
 from kgen.aten.operators import decompositions
+from kgen.backend import traces
 from kgen.backend.building import Builder, Options
 from kgen.backend.running import assembled
+from kgen.backend.scripts import script_of
 from kgen.errors import Error, suggest
 
 _LOG = logging.getLogger("kgen")
@@ -34,8 +37,16 @@ def compile_graph(
             f"mode={mode!r} is Inductor's", hint="leave it out; torch.cuda.graph can capture the compiled model"
         )
     settings = _options(options or {})
+    key = traces.key_of(module, example_inputs)
+    if key and (trace := traces.find(key)):
+        return _recalled(trace, settings)
+
+    def for_inference(graph: Any, _: Any) -> Callable[[list[Any]], Any]:
+        return _compiled(graph, settings, key if key and traces.stands_alone(graph, example_inputs) else None)
+
     backend = aot_autograd(
         fw_compiler=lambda graph, _: _compiled(graph, settings),
+        inference_compiler=for_inference,
         decompositions=decompositions(),
         partition_fn=_partitioned,
     )
@@ -60,7 +71,17 @@ def _options(given: Mapping[str, Any]) -> Options:
     return Options(validate, None if specs is None else Path(specs).resolve())
 
 
-def _compiled(module: Any, options: Options) -> Callable[[list[Any]], Any]:
+def _recalled(trace: traces.Trace, options: Options) -> Callable[..., Any]:
+    @functools.cache
+    def plan() -> Callable[[list[Any]], Any]:
+        kernels, _ = Builder(options).kernels(trace.script.kernels, trace.script.device)
+        _LOG.log(*trace.said)
+        return assembled(trace.script, kernels)
+
+    return lambda *args: plan()(list(args))
+
+
+def _compiled(module: Any, options: Options, trace_key: str | None = None) -> Callable[[list[Any]], Any]:
     """Kernels are made at the first call with each set of shapes. Weights are arguments, and none is kept."""
     inputs = module.graph.find_nodes(op="placeholder")
     dynamic = [place for place, node in enumerate(inputs) if node.users and is_symbolic(node.meta.get("val"))]
@@ -71,10 +92,13 @@ def _compiled(module: Any, options: Options) -> Callable[[list[Any]], Any]:
         static = specialised(module, args) if dynamic else module
         device = device_of(static.graph)
         steps, kernels = builder.built(steps_of(static.graph), device)
-        if (line := _summary(steps)) not in said:
+        script = script_of(static, steps, device)
+        if (line := (logging.WARNING if _left(steps) else logging.INFO, _summary(steps))) not in said:
             said.add(line)
-            _LOG.log(logging.WARNING if _left(steps) else logging.INFO, line)
-        return assembled(static, steps, kernels, device)
+            _LOG.log(*line)
+        if trace_key:
+            traces.keep(trace_key, traces.Trace(script, line))
+        return assembled(script, kernels)
 
     def run(args: list[Any]) -> Any:
         key = tuple((x.shape, x.stride()) if isinstance(x := args[i], torch.Tensor) else repr(x) for i in dynamic)

@@ -1,74 +1,53 @@
-"""Makes one function of a graph's steps. It reads no tensor on the host, so a CUDA graph can capture it."""
+"""Makes one function of a script. It reads no tensor on the host, so a CUDA graph can capture it."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from kgen.api.kernel import Kernel
-from kgen.aten.cutting import Step
-from kgen.aten.kernels import Operand, Stretch, sizes_in
-from kgen.aten.lowering import FxNode, is_plain, is_pure, is_view, results_of
-from kgen.aten.values import is_dense
+from kgen.aten.kernels import Operand, sizes_in
+from kgen.backend.scripts import Launch, Made, Script
 
 
-def assembled(
-    module: Any, steps: Sequence[Step], kernels: Mapping[str, Kernel], device: Any
-) -> Callable[[list[Any]], Any]:
-    """Views are made by PyTorch, where they are first needed, so results alias what they would in eager mode."""
-    graph = torch.fx.Graph()
-    args, inputs = graph.placeholder("args"), module.graph.find_nodes(op="placeholder")
-    made = {node: graph.call_function(operator.getitem, (args, place)) for place, node in enumerate(inputs)}
+def assembled(script: Script, kernels: Mapping[str, Kernel]) -> Callable[[list[Any]], Any]:
+    graph, device = torch.fx.Graph(), script.device
+    args = graph.placeholder("args")
+    made = [graph.call_function(operator.getitem, (args, place)) for place in range(script.inputs)]
     graph.call_method("clear", (args,))  # so that a backward pass frees each saved tensor after its last use
 
-    def find(node: FxNode) -> FxNode:
-        assert node in made or node.op == "get_attr" or is_view(node) or node.target is operator.getitem
-        if node not in made:
-            made[node] = graph.node_copy(node, find)
-        return made[node]
+    def found(value: Any) -> Any:
+        return map_aggregate(value, lambda x: made[x.place] if isinstance(x, Made) else x)
 
-    for step in steps:
-        if isinstance(step, Stretch):
-            launch = _launcher(step, kernels[step.kernel.name], device)
-            results = graph.call_function(launch, tuple(find(node) for node, _ in step.inputs))
-            for place, (node, _) in enumerate(step.outputs):
-                made[node] = graph.call_function(operator.getitem, (results, place))
-        else:
-            made[step.node] = graph.node_copy(step.node, find)
-            for result in results_of(step.node) if is_pure(step.node) else ():
-                traced = result.meta.get("val")
-                if any(map(is_view, result.users)) and is_plain(traced, device) and is_dense(traced):
-                    made[result] = graph.call_function(_with_strides, (find(result), traced.stride()))
-    graph.output(torch.fx.node.map_arg(module.graph.output_node().args[0], find))
-    forward = torch.fx.GraphModule(module, graph).forward
+    for call in script.calls:
+        target = _launcher(call.target, kernels, device) if isinstance(call.target, Launch) else call.target
+        made.append(graph.create_node(call.op, target, found(call.args), found(call.keywords)))
+    graph.output(found(script.results))
+    forward = torch.fx.GraphModule(dict(script.constants), graph).forward
     index = device.index if device.type == "cuda" else -1
 
     def run(args: list[Any]) -> Any:
-        with torch.no_grad(), torch.cuda.device(index):
+        with torch.no_grad(), torch._C._DisableAutocast(), torch.cuda.device(index):  # its casts have been traced
             return forward(args)
 
     return run
 
 
-def _with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
-    """A view that was traced may be impossible with the strides that one of PyTorch's operators really gave."""
-    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-def _launcher(stretch: Stretch, kernel: Kernel, device: Any) -> Callable[..., list[Any]]:
-    inputs, outputs = ([operand for _, operand in some] for some in (stretch.inputs, stretch.outputs))
-    layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in (node.meta["val"] for node, _ in stretch.outputs)]
-    sizes = sizes_in(stretch.kernel)
+def _launcher(step: Launch, kernels: Mapping[str, Kernel], device: Any) -> Callable[..., list[Any]]:
+    kernel, sizes = kernels[step.kernel.name], sizes_in(step.kernel)
 
     def launch(*tensors: Any) -> list[Any]:
-        made = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
-        given = {x.name: _read(x, tensor) for x, tensor in zip(inputs, tensors, strict=True)}
-        given |= {x.name: tensor.as_strided(x.shape, x.strides) for x, tensor in zip(outputs, made, strict=True)}
+        made = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in step.results
+        ]
+        given = {x.name: _read(x, tensor) for x, tensor in zip(step.inputs, tensors, strict=True)}
+        given |= {x.name: tensor.as_strided(x.shape, x.strides) for x, tensor in zip(step.outputs, made, strict=True)}
         kernel(**given, **sizes)
         return made
 
-    launch.__name__ = stretch.kernel.name
+    launch.__name__ = step.kernel.name
     return launch
 
 

@@ -109,6 +109,11 @@ class LocalPool:
         self._lanes = (_Lane(self._lanes[0].width), _Lane(self._lanes[1].width))
 
 
+def core_count() -> int:
+    """Those that this process may use, which in a container are often fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def run_tasks(
     function: Callable[[Argument], Result], arguments: Iterable[Argument], jobs: int, limit_s: float
 ) -> Iterator[tuple[Argument, Result | Error]]:

@@ -1,10 +1,10 @@
 """Resolves the options that depend on the machine."""
 
-import os
 from pathlib import Path
 
 from kgen.build.settings import Settings, this_machine
 from kgen.build.shards import parse_shard
+from kgen.build.workers import core_count
 from kgen.cli.options import DeviceChoice
 from kgen.tables.targets import target_named
 
@@ -27,8 +27,3 @@ def resolve(
 
         machine = cluster_machine(scheduler, device.value, named)
     return Settings(machine, out, jobs or core_count(), limit_s, tuned, part, scheduler)
-
-
-def core_count() -> int:
-    """Those that this process may use, which in a container are often fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

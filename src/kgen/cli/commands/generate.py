@@ -24,7 +24,8 @@ def command(
 ) -> None:
     """Write the sources and their lock, and nothing else."""
     from kgen.build.shards import parse_shard
-    from kgen.cli import generating, settings
+    from kgen.build.workers import core_count
+    from kgen.cli import generating
     from kgen.cli.loading import load
     from kgen.errors import Error
     from kgen.tables.targets import DEFAULT_TARGET, target_named
@@ -34,7 +35,7 @@ def command(
     request = generating.Request(
         target_named(target) if target else DEFAULT_TARGET,
         out,
-        jobs or settings.core_count(),
+        jobs or core_count(),
         tuned=not no_tuning,
         shard=None if shard is None else parse_shard(shard),
         whole=not only and not shard,

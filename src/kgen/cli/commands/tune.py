@@ -25,9 +25,9 @@ def command(
     timeout: options.TimeLimit = options.DEFAULT_TIME_LIMIT,
 ) -> None:
     """Time the most promising schedules on the GPU, and keep the fastest in a tuning table."""
+    from kgen.build.workers import core_count
     from kgen.cli import tuning
     from kgen.cli.loading import load
-    from kgen.cli.settings import core_count
     from kgen.engines.tuning import nearest_table, table_path
     from kgen.errors import Error
     from kgen.runtime.gpu import Gpu
