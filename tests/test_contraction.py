@@ -80,6 +80,36 @@ def test_blocks_along_both_sides_share_their_loads(device, layout, blocks):
     assert "steps back" not in source(choice.instance)
 
 
+@pytest.mark.parametrize(
+    ("w", "out", "knobs"),
+    [
+        ("n, k", "f16", "tile=64x72x64, swap=yes, across=2"),
+        ("k, n", "f16", "tile=128x136x64, swap=no, cluster=2"),
+        ("n, k", "f32", "tile=64x88x64, swap=no, pingpong=yes"),
+        ("n, k", "f16", "tile=64x104x64, swap=yes, split=2, combine=cluster"),
+        ("k, n", "f16", "tile=64x72x64, swap=no, split=2"),
+    ],
+)
+def test_a_tile_is_any_multiple_of_8_wide(device, w, out, knobs):
+    text = f"""kernel k {{
+      x: f16[m, k]; w: f16[{w}]; bias: f16[n]; out y: {out}[m, n] = matmul(x, w) + bias
+      size m=200, n=296, k=520; schedule engine=wgmma, stages=3, {knobs}{", split=1" * ("split" not in knobs)}
+    }}"""
+    (choice,) = check(device, text)
+    assert ("the last steps back" in source(choice.instance)) == (not knobs.endswith("split=2"))
+    ((_, choice),) = choices(text.replace("bias: f16[n]", "bias: f16[m, n]"))
+    assert "steps back" not in source(choice.instance)
+
+
+def test_operands_whose_sum_is_scattered_are_copied_first(device):
+    text = """kernel k {
+      a: f64[b, m0, k0, m1, k1]; w: f64[k0, n, k1, b]; out y: f64[b, m0, m1, n] = matmul(a, w) + old(y)
+      size b=2, m0=5, m1=7, n=24, k0=3, k1=6; schedule engine=packed
+    }"""
+    (choice,) = check(device, text)
+    assert len(choice.plan.launches) == 3
+
+
 @pytest.mark.parametrize("engine", ["mma", "fma", "direct"])
 @pytest.mark.parametrize("split", ["split=4, cluster=4", "split=11, cluster=1", "split=6, cluster=2"])
 def test_k_is_split_in_clusters_and_through_the_workspace(device, engine, split):

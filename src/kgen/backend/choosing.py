@@ -15,6 +15,7 @@ from kgen.engines.tuning import table_paths
 from kgen.symbolic import Values
 from kgen.toolchain import cache
 
+_KIND = "chosen"
 _SEARCHING = threading.Lock()  # a process has one interpreter to search with, and one place for its warnings
 _PATIENCE_S = 0.3  # about what it takes to start another
 # `multiprocessing` would run the user's script again in the child.
@@ -26,7 +27,7 @@ class CachedChooser(Chooser):
         question = self.program.kernel, self.addresses, sorted(sizes.items()), sorted(changing), is_listed
         tables = map(Path.read_bytes, table_paths(self.program, self.target))
         key = cache.digest([generator_digest(), self.target.name, repr(question), *tables])
-        entry = cache.find_or_make("chosen", key, lambda: (_search_anywhere(self, sizes, changing, is_listed), {}))
+        entry = cache.find(_KIND, key) or _search_anywhere(key, self, sizes, changing, is_listed)
         answer: tuple[Best, list[Warning]] = pickle.loads(entry.path.read_bytes())
         best, messages = answer
         for message in messages:  # as of a row in a table that no longer applies
@@ -35,26 +36,26 @@ class CachedChooser(Chooser):
         return best
 
 
-def _search_anywhere(*question: Any) -> bytes:
+def _search_anywhere(key: str, *question: Any) -> cache.Entry:
     """In a child process, if another thread keeps this one busy. Should the child fail, a search here says why."""
     if not _SEARCHING.acquire(timeout=_PATIENCE_S):
         command = [sys.executable, "-c", _CHILD, *sys.path]
-        child = subprocess.run(command, input=pickle.dumps(question), capture_output=True, check=False)
-        if child.returncode == 0:
-            return child.stdout
+        subprocess.run(command, input=pickle.dumps((key, *question)), capture_output=True, check=False)
+        if entry := cache.find(_KIND, key):
+            return entry
         _SEARCHING.acquire()
     try:
-        return _search(*question)
+        return _search(key, *question)
     finally:
         _SEARCHING.release()
 
 
-def _search(*question: Any) -> bytes:
+def _search(key: str, *question: Any) -> cache.Entry:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         best = Chooser.best(*question)
-    return pickle.dumps((best, [warning.message for warning in caught]))
+    return cache.store(_KIND, key, pickle.dumps((best, [warning.message for warning in caught])), {})
 
 
 def answer_parent() -> None:
-    sys.stdout.buffer.write(_search(*pickle.load(sys.stdin.buffer)))
+    _search(*pickle.load(sys.stdin.buffer))

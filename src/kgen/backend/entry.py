@@ -37,12 +37,12 @@ def compile_graph(
             f"mode={mode!r} is Inductor's", hint="leave it out; torch.cuda.graph can capture the compiled model"
         )
     settings = _options(options or {})
-    key = traces.key_of(module, example_inputs)
+    key, inputs = traces.key_of(module, example_inputs), len(example_inputs)
     if key and (trace := traces.find(key)):
         return _recalled(trace, settings)
 
     def for_inference(graph: Any, _: Any) -> Callable[[list[Any]], Any]:
-        return _compiled(graph, settings, key if key and traces.stands_alone(graph, example_inputs) else None)
+        return _compiled(graph, settings, key if key and traces.stands_alone(graph, inputs) else None)
 
     backend = aot_autograd(
         fw_compiler=lambda graph, _: _compiled(graph, settings),

@@ -65,12 +65,12 @@ def _settings() -> list[Any]:
     ]
 
 
-def stands_alone(module: Any, inputs: Sequence[Any]) -> bool:
+def stands_alone(module: Any, inputs: int) -> bool:
     """Whether the graph for inference that AOTAutograd is handing over takes and gives just what Dynamo's does."""
     traced = torch._guards.TracingContext.get().fw_metadata
     nodes = module.graph.nodes
     return (
-        sum(node.op == "placeholder" for node in nodes) == len(inputs)
+        sum(node.op == "placeholder" for node in nodes) == inputs
         and not any(x.mutates_data or x.mutates_metadata for x in traced.input_info)
         and all(x.output_type == OutputType.non_alias for x in traced.output_info)
         and len(module.graph.output_node().args[0]) == len(traced.output_info)

@@ -20,7 +20,6 @@ DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, inf
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
 UNFITTED = {
     "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
-    **dict.fromkeys(("wgmma", "im2col"), ("padding_bound",)),
 }
 _RESERVED_SHARED_BYTES = 1024
 _GROUP_SMS = 16

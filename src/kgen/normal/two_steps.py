@@ -1,4 +1,4 @@
-"""Backward data as a product into the workspace, and then a map that gives the result."""
+"""A product and maps that have the workspace between them."""
 
 import functools
 import itertools
@@ -25,10 +25,22 @@ class TwoSteps:
     conditions: tuple[Int, ...] = ()
 
 
-def _ending(program: Program, known: dict[Node, Node], between: Tensor) -> Program:
+def _ending(program: Program, known: dict[Node, Node], *between: Tensor) -> Program:
     """What is left of it once those values are read from the workspace."""
     results = rewrite(program.results, known=known)
-    return program.computing(dict(zip(program.outputs, results, strict=True)), [between])
+    return program.computing(dict(zip(program.outputs, results, strict=True)), between)
+
+
+def packed_form(program: Program) -> tuple[dict[Tensor, Program], Program]:
+    """The maps that copy a matmul's operands, and the matmul of those copies, whose sum is a single loop."""
+    (matmul,) = program.products
+    order = (*(dim for dim in program.outputs[0].dims if dim in matmul.dims), *matmul.dims, *matmul.over)
+    copies = {
+        x: Tensor(f"<packed_{name}>", x.dtype, tuple(Axis((dim,)) for dim in dict.fromkeys(order) if dim in x.dims))
+        for name, x in zip("ab", matmul.args, strict=True)
+    }
+    known: dict[Node, Node] = {x: Load(copy.dtype, copy.dims, (), copy.name) for x, copy in copies.items()}
+    return {copy: program.computing({copy: x}) for x, copy in copies.items()}, _ending(program, known, *copies.values())
 
 
 def turned_form(program: Program) -> TwoSteps:

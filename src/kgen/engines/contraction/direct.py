@@ -187,6 +187,7 @@ def _terms(facts: Facts, blocking: _Blocking, split: Split, tiles: int, resident
     )
     converts = (m * (facts.a.element_bytes < 4) + n * (facts.b.element_bytes < 4)) * k
     converts += (m * facts.a.value_ops + n * facts.b.value_ops) * k
+    narrow = m * (facts.a.element_bytes < 2) + n * (facts.b.element_bytes < 2)
     stores = m * n / min(n, facts.out_width)
     shuffles = m * n * math.log2(blocking.lanes_k)
     addressing = loads[0] * (5 + facts.a.address_ops) + loads[1] * (5 + facts.b.address_ops)
@@ -203,6 +204,9 @@ def _terms(facts: Facts, blocking: _Blocking, split: Split, tiles: int, resident
         "cluster": 0.5 * (split.cluster > 1),
         "cluster_size": split.cluster / 20 * (split.cluster > 1),
         "first_thread": instructions / steps / cost.CYCLES_PER_US if steps else 0,
+        "steps": steps * 0.25,  # a thread asks for nothing more until its last loads have come
+        "short_runs": facts.short_runs_us(facts.a, block_m, block_k) + facts.short_runs_us(facts.b, block_n, block_k),
+        "widening": warps * steps * narrow * k / cost.CYCLES_PER_US,  # at a quarter of the rate of other work
         "latency_bound": waves * steps * 0.6,
         "waves_bound": waves * 0.6,
         "thread_bound": waves * instructions * 2 / cost.CYCLES_PER_US,

@@ -194,7 +194,9 @@ def _stage_counts(facts: Facts, blocking: _Blocking, steps: int, request: Reques
         else 2
     )
     fewest = 1 if "tile" in request.pins else 2  # with one stage, loading and multiplying take turns
-    return [next((x for x in range(wanted, 1, -1) if blocking.shared_bytes(x) <= facts.target.shared_bytes), fewest)]
+    most = next((x for x in range(wanted, 1, -1) if blocking.shared_bytes(x) <= facts.target.shared_bytes), fewest)
+    makes_room = most > 3 and blocking.shared_bytes(most - 1) <= blocking.room < blocking.shared_bytes(most)
+    return [most, most - 1] if makes_room else [most]
 
 
 def _has_exact_instruction(form: Contraction, target: Target) -> bool:
@@ -245,7 +247,12 @@ def _candidates(engine: str, facts: Facts, blocking: _Blocking, request: Request
                 resident = cost.resident_blocks(target, blocking.threads, shared_bytes, registers)
                 terms = _terms(facts, blocking, stages, split, tiles, resident)
                 lower = functools.partial(_lower, engine, facts, blocking, stages, split)
-                yield cost.candidate("fma" if engine == "fma" else "matrix", knobs, terms, lower)
+                yield cost.candidate(_model(blocking.multiplier.instruction), knobs, terms, lower)
+
+
+def _model(op: MatrixInstruction | None) -> str:
+    """f64 instructions are so slow that nearly all else hides behind them, so they have weights of their own."""
+    return "fma" if op is None else "matrix_f64" if op.a_type == F64 else "matrix"
 
 
 def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: int, resident: int) -> dict[str, float]:
@@ -269,7 +276,8 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
     sides = ((multiplier.form.a, block_m), (multiplier.form.b, block_n))
     converted = sum(rows * block_k for operand, rows in sides if operand.plain is None)
     laid = ((blocking.a, facts.a), (blocking.b, facts.b))
-    per_cycle = per_sm / cost.CYCLES_PER_US
+    per_cycle, ending_us = per_sm / cost.CYCLES_PER_US, ending * max(1, warps / 4) / cost.CYCLES_PER_US
+    address_ops = facts.a.address_ops + facts.b.address_ops
     multiply_us = per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle
     return {
         "launch": 1.6,
@@ -277,7 +285,10 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
         "cluster": 0.5 * (split.cluster > 1),
         "cluster_size": split.cluster / 20 * (split.cluster > 1),
         "first_step": (loading + multiplying) * max(1, warps / 4) / cost.CYCLES_PER_US,
-        "last_step": ending * max(1, warps / 4) / cost.CYCLES_PER_US,
+        "last_step": ending_us,
+        "bare_ends": ending_us * per_sm / max(1, min(per_sm, resident)),  # that no other block's steps hide
+        "lone_stores": (facts.out_width == 1) * per_sm * block_m * block_n / 1e4,
+        "filling": stages * sum(x.loads for x in operands) * (5 + address_ops / 4) / cost.CYCLES_PER_US,
         "addressing": per_cycle * warps / 4 * steps * addressing,
         "converting": per_cycle * steps * converted / 32,
         "lone_loads": per_cycle * warps * steps * sum(x.loads**2 / 16 for x, lies in laid if lies.width == 1),

@@ -1,8 +1,8 @@
-"""Engines for backward data that run a product into the workspace, and then a map. Neither has knobs."""
+"""Engines that run a product and maps, with the workspace between them. None has knobs."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from kgen.engines import cost, maps
@@ -10,12 +10,14 @@ from kgen.engines.contraction.facts import facts_of
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Answers, Candidate, Engine, Rejection, Request, Shape
 from kgen.errors import Unsupported
+from kgen.model.program import Tensor
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
 from kgen.normal.loops import extent_of, innermost
-from kgen.normal.two_steps import TwoSteps, layers, overlap_form, turned_form
+from kgen.normal.two_steps import TwoSteps, layers, overlap_form, packed_form, turned_form
 from kgen.plan import misalignment
-from kgen.symbolic import ONE
+from kgen.symbolic import ONE, Int
+from kgen.tables.dtypes import F64
 
 _MOST_CHANNELS, _MOST_LAYERS, _MOST_BYTES = 8, 32, 1 << 30
 _PIXEL_INSTRUCTIONS, _PICK_INSTRUCTIONS = 50, 14
@@ -34,7 +36,7 @@ def _overlap(products: Shape, form: Convolution, request: Request) -> Candidate:
     if not request.pins and extent_of(form.sliding.filters)(values) > _MOST_CHANNELS:
         raise Unsupported("the result has channels enough for a tiled engine")
     steps, facts = overlap_form(form.program, values), facts_of(form, request)
-    own = _request(steps, request)
+    own = _request([steps.between], steps.variables, request)
     product, adding = products.best(steps.product, own), _ELEMENTWISE.best(steps.map, replace(own, pins=_ADDING))
     instructions = facts.batch * facts.m * facts.n * (_PIXEL_INSTRUCTIONS + _PICK_INSTRUCTIONS * count)
     terms = {
@@ -52,16 +54,33 @@ def _turned(products: Shape, form: Convolution, request: Request) -> Candidate:
     if not request.pins and (has_channels_last or not sliding.phases or not sliding.filters):
         raise Unsupported("it is for a strided result whose channels are not last")
     steps = turned_form(form.program)
-    own = _request(steps, request)
+    own = _request([steps.between], steps.variables, request)
     product, turning = products.best(steps.product, own), maps.SHAPE.best(steps.map, own)
     lower = functools.partial(_lower, "turned", steps, product, turning)
     return Candidate({}, product.estimate_us + turning.estimate_us, lower)
 
 
-def _request(steps: TwoSteps, request: Request) -> Request:
-    added = {name: value(request.values) for name, value in steps.variables.items()}
-    values = {**request.values, **added, misalignment(steps.between.name).name: 0}
-    if steps.between.span_bytes(values) > _MOST_BYTES:
+def _packed(products: Shape, form: Contraction, request: Request) -> Candidate:
+    if not (form.source and form.a.plain and form.b.plain) or form.a.dtype.is_packed or form.b.dtype.is_packed:
+        raise Unsupported("it copies only the two plain operands of a matmul")
+    packs, product = packed_form(form.source)
+    own = _request(packs, {}, request)
+    steps = [*(maps.SHAPE.best(pack, own) for pack in packs.values()), products.best(product, own)]
+
+    def lower(draft: Draft) -> None:
+        for copy in packs:
+            draft.temporary(copy.name, copy.span_bytes)
+        for step in steps:
+            step.lower(draft)
+        draft.label = f"packed_{draft.label}"
+
+    return Candidate({}, sum(step.estimate_us for step in steps), lower)
+
+
+def _request(between: Collection[Tensor], variables: Mapping[str, Int], request: Request) -> Request:
+    added = {name: value(request.values) for name, value in variables.items()}
+    values = {**request.values, **added, **{misalignment(x.name).name: 0 for x in between}}
+    if sum(x.span_bytes(values) for x in between) > _MOST_BYTES:
         raise Unsupported(f"it would take more than {_MOST_BYTES >> 30} GiB of workspace")
     return Request(request.target, values)
 
@@ -77,19 +96,32 @@ def _lower(name: str, steps: TwoSteps, product: Candidate, ending: Candidate, dr
     draft.label = label
 
 
-def _propose(candidate: Callable[[Convolution, Request], Candidate], form: Contraction, request: Request) -> Answers:
-    if not isinstance(form, Convolution) or form.program.products[0].kind != "conv_bwd_data":
-        yield Rejection({}, "it takes only backward data", matters=False)
-        return
-    try:
-        yield candidate(form, request)
-    except Unsupported as refusal:
-        yield Rejection({}, refusal.cause)
+def _is_backward_data(form: Contraction, request: Request) -> bool:
+    return isinstance(form, Convolution) and form.program.products[0].kind == "conv_bwd_data"
+
+
+def _has_scattered_sum(form: Contraction, request: Request) -> bool:
+    """wgmma makes copies of its own, and the other types' engines have time to spare for addresses."""
+    return request.pins.get("engine") == "packed" or (len(form.k) > 1 and form.a.dtype == F64)
 
 
 def engines(products: Shape) -> tuple[Engine, ...]:
-    """The first step runs on one of that shape's engines."""
-    ways = {"overlap": _overlap, "turned": _turned}
-    return tuple(
-        Engine(name, {}, functools.partial(_propose, functools.partial(way, products))) for name, way in ways.items()
+    """The product runs on one of that shape's engines."""
+
+    def engine(name: str, way: Callable[..., Candidate], takes: Callable[..., bool], what: str) -> Engine:
+        def propose(form: Contraction, request: Request) -> Answers:
+            if not takes(form, request):
+                yield Rejection({}, f"it is for {what}", matters=False)
+                return
+            try:
+                yield way(products, form, request)
+            except Unsupported as refusal:
+                yield Rejection({}, refusal.cause)
+
+        return Engine(name, {}, propose)
+
+    return (
+        engine("overlap", _overlap, _is_backward_data, "backward data"),
+        engine("turned", _turned, _is_backward_data, "backward data"),
+        engine("packed", _packed, _has_scattered_sum, "f64 matmuls whose sum is several loops"),
     )

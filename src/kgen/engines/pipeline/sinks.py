@@ -12,7 +12,7 @@ from kgen.emit.params import Params
 from kgen.engines.draft import Draft
 from kgen.engines.pipeline.tma import map_conditions, tensor_map
 from kgen.normal.loops import Access, Group, extent_of
-from kgen.symbolic import ZERO, Int
+from kgen.symbolic import ZERO, Int, ceil_div
 from kgen.tables.dtypes import DType
 
 _WARP_ROWS = 16
@@ -36,6 +36,10 @@ class Store:
     def slab_bytes(self) -> int:
         padded = _SUM_BYTES * (self.columns + _PADDING_SUMS)
         return _WARP_ROWS * {"tma": self.element_bytes * self.columns, "direct": 0, "rows": padded}[self.kind]
+
+    def per_row(self, block_n: int) -> int:
+        """How many slabs a row of a tile takes. If they do not divide it, the last steps back."""
+        return ceil_div(block_n, self.columns)
 
     @property
     def from_fragments(self) -> bool:

@@ -184,7 +184,7 @@ class Blocking:
 
     def slabs_of(self, store: Store) -> int:
         """How many a warp finishes for each tile."""
-        return self.blocks_m * self.columns // store.columns
+        return self.blocks_m * store.per_row(self.columns)
 
     def wanted_slab_bytes(self, store: Store) -> int:
         """Beyond the least layout's, for as many columns to be on their way as with the widest slabs."""
@@ -233,10 +233,11 @@ class Blocking:
             return f"a row of over {LONGEST_SIDE} is a multiple of 32 up to twice that, on 2 consumers with no pingpong"
         if (
             block_m % rows
-            or (block_n % 16 and block_n != self.way.least_columns)
+            or (block_n % self.way.column_step and block_n != self.way.least_columns)
             or max(block_m, block_n) > LONGEST_SIDE
         ):
-            return f"a tile is a multiple of {rows} by a multiple of 16, and at most {LONGEST_SIDE} each way"
+            step = self.way.column_step
+            return f"a tile is a multiple of {rows} by a multiple of {step}, and at most {LONGEST_SIDE} each way"
         if self.abreast and self.arithmetic.transform.in_registers:
             return f"with an operand in registers, it has tiles of up to {LONGEST_SIDE} columns"
         if self.twin and self.wiring.twin and self.twin.k_major != self.wiring.twin.k_major:

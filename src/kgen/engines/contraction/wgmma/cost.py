@@ -12,11 +12,12 @@ from kgen.engines.contraction.wgmma.edges import zero_rows
 from kgen.engines.contraction.wgmma.factors import LONGEST_RUN
 from kgen.engines.contraction.wgmma.holding import held_slot
 from kgen.engines.contraction.wgmma.pack import varying
+from kgen.engines.pipeline.roles import GROUP_ROWS
 from kgen.engines.pipeline.sinks import Store
 from kgen.engines.pipeline.tma import Slot
 from kgen.normal.contraction import Contraction
 from kgen.normal.loops import innermost
-from kgen.symbolic import ONE, ceil_div
+from kgen.symbolic import ONE, ceil_div, round_up
 
 _SINK_CYCLES = 1.5  # for each instruction: from gated, logsumexp and argmax epilogues, with and without pingpong
 # Guesses. An SM issues 128 threads' instructions a cycle at most, and fewer the fewer warps it has to choose from.
@@ -57,7 +58,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     per_element = facts.epilogue_ops * (parts == 1) + storing * bool(stored)
     # A store that is not contiguous along n splits its index into loops for every element.
     per_element += 12 * (len(blocking.wiring.form.n) > 1 and parts == 1) / store.width
-    ending = block_m * block_n / 128 * per_element / cost.CYCLES_PER_US
+    ending = block_m * round_up(block_n, store.columns) / 128 * per_element / cost.CYCLES_PER_US
     exposed = 1 if blocking.pingpong else turns
     layout, in_registers = blocking.best_layout(stages, store, blocking.room(target)), kind.transform.in_registers
     splits = in_registers and not blocking.way.widening
@@ -65,6 +66,7 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
     gathered = sum(slot.rows * block_k for slot in blocking.gathering if not blocking.gathers_rows)
+    memory_us, filled = facts.total_bytes / target.bytes_per_us, jobs / round_up(max(1, jobs), target.sm_count)
     feeds, has_sinks = blocking.wiring.feeds, bool(blocking.wiring.form.epilogue.sinks)
     return {
         "launch": 2.5,
@@ -97,11 +99,15 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "together": multiplying * (not blocking.pingpong and not has_sinks) / 30,  # `sinks` has that in it
         # Over several waves of a long split, tiles drift apart, and stop finding each other's lines in L2.
         "drifting": (parts > 1 and turns > 1 and facts.total_bytes > cost.L2_BYTES) * loaded / 400e3,
-        "few_stages": multiplying * (stages <= 3) / 30,
+        "few_stages": multiplying * max(0, 5 - stages) / 50,
+        "small_turns": multiplying * (blocking.pingpong and block_m == GROUP_ROWS) / 20,
+        "wide_cluster": multiplying * (blocking.sharers > 4) / 50,
+        "idle_sms": memory_us * (1 - filled) / 15,
         "ending_alone": ending * (blocking.roles.sharing == 1),
         # Large products run against the power limit, so every byte that moves on the chip slows the clock.
         "operand_energy": multiplying * 4 / blocking.instruction_n,
         "load_energy": loaded * min(1, jobs / target.sm_count) / 1e6,
+        "ending_energy": waves * ending * filled / 2,
         "multiply_bound": multiplying,
         "split_bound": waves
         * steps
@@ -115,14 +121,14 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         "steps_bound": turns * steps * 0.08,
         "cache_bound": loaded / 50e3,
         "same_lines_bound": _most_reads(blocking, facts, held) * _SAME_LINE_US,
-        "memory_bound": facts.total_bytes / target.bytes_per_us,
+        "memory_bound": memory_us,
         # A gathering producer waits for its loads and then cuts them up, with nothing to overlap either.
         "gather_bound": waves * steps * (0.8 + gathered / 12e3) * bool(gathered),
         "gather_energy": waves * steps * gathered / 100e3,
         "packs": 1.5 * sum(feed.pack_bytes > 0 for feed in feeds),
         "pack_bytes": sum(feed.pack_bytes for feed in feeds) / target.bytes_per_us,
         **_sink_terms(blocking, facts, exposed),
-        **_group_terms(blocking, waves * steps, stages, max(multiplying, facts.total_bytes / target.bytes_per_us)),
+        **_group_terms(blocking, waves * steps, stages, max(multiplying, memory_us)),
         **_quantised_terms(blocking, waves * steps, together),
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),

@@ -6,6 +6,7 @@ In a single wave that tile holds up the rest. So it may step back from the edge,
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.wgmma.blocking import Blocking
 from kgen.engines.contraction.wgmma.feeds import MatrixFeed
+from kgen.normal.contraction import Contraction
 from kgen.normal.loops import Access, Group, extent_of
 from kgen.symbolic import Int, ceil_div, maximum, round_up
 
@@ -23,12 +24,8 @@ def _waves(blocking: Blocking, facts: Facts, parts: int) -> int:
 
 
 def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
-    """Two blocks then store the same bits. So nothing is summed across tiles, and no input could be the output."""
+    """Two blocks then store the same bits. So nothing is summed across tiles."""
     form, sides = blocking.wiring.form, _sides(blocking, facts)
-
-    def runs_along(access: Access, group: Group) -> bool:
-        return not group or any(loop in affine.coefficients for affine in access.affines for loop in group)
-
     is_one_wave = _waves(blocking, facts, parts) <= 1
     overhangs = any(extent > side and -extent % (side * count) >= _GRANULE for extent, side, count in sides)
     if not (is_one_wave and overhangs) or facts.k < _LONG_SUM or form.groups or form.epilogue.row_folds:
@@ -37,6 +34,15 @@ def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
         return False
     if blocking.way.scaling or not all(isinstance(feed, MatrixFeed) for feed in blocking.wiring.feeds):
         return False
+    return may_finish_twice(form)
+
+
+def may_finish_twice(form: Contraction) -> bool:
+    """Not if the epilogue reads a tensor of the output's shape, which could be the output."""
+
+    def runs_along(access: Access, group: Group) -> bool:
+        return not group or any(loop in affine.coefficients for affine in access.affines for loop in group)
+
     loads = (x for load in form.epilogue.loads.values() for x in load.nested if not x.counts)
     return not any(runs_along(x, form.m) and runs_along(x, form.n) for x in loads)
 

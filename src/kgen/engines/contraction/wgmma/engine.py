@@ -46,11 +46,13 @@ def _streams(facts: Facts, way: Way) -> bool:
     return facts.k >= _STREAMING_K and min(facts.m, facts.n) <= _STREAMING_ROWS * (1 + bool(way.widening))
 
 
-def _fitted_widths(facts: Facts, height: int) -> list[int]:
+def _fitted_widths(facts: Facts, height: int, step: int) -> list[int]:
     """Those that cut a short side into the fewest tiles, or that just fill a few waves."""
     rows, fewest = facts.tiles(height, max(1, facts.n)), ceil_div(facts.n, LONGEST_SIDE)
     filling = (waves * facts.target.sm_count // max(1, rows) for waves in range(1, _FEW_WAVES + 1))
-    widths = {round_up(ceil_div(facts.n, count), 16) for count in (fewest, fewest + 1, *filling) if count}
+    counts = [count for count in (fewest, fewest + 1, *filling) if count]
+    steps = {16, step} if facts.k >= _STREAMING_K else {16}  # a short sum does not pay for the stores of a finer one
+    widths = {round_up(ceil_div(facts.n, count), each) for count in counts for each in steps}
     return sorted(width for width in widths if 64 < width <= LONGEST_SIDE)
 
 
@@ -62,10 +64,12 @@ def _clusters(facts: Facts, way: Way, tile: tuple[int, int, int], request: Reque
     if "cluster" in request.pins or "across" in request.pins:
         return [(down, across) for down in request.options("cluster", [1]) for across in request.options("across", [1])]
     rows, columns, is_long = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1]), facts.k > 2 * tile[2]
-    found = [(1, 1), *[(2, 1)] * (is_long and (rows % 2 == 0 or rows > 16))]
+    widest = _MOST_ACROSS if way.may_share_a and "tile" not in request.pins else 1
+    # Two blocks cannot each load half of an odd number of groups of 8 lines.
+    pair, count = ((1, 2), columns) if tile[1] % 16 and way.wiring.b.k_major and widest > 1 else ((2, 1), rows)
+    found = [(1, 1), *[pair] * (is_long and (count % 2 == 0 or count > 16))]
     if facts.k < _STREAMING_K or facts.spread:
         return found
-    widest = _MOST_ACROSS if way.may_share_a and "tile" not in request.pins else 1
     for size in (4, MAX_CLUSTER):
         fitting = [
             (size // across, across)
@@ -92,7 +96,8 @@ def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))
     sizes = [(m, n) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
     if not (wiring.twin or wiring.box_rows):
-        sizes += [(m, n) for m in heights for n in _fitted_widths(facts, m) if m * n >= least and (m, n) not in sizes]
+        fitted = ((m, n) for m in heights for n in _fitted_widths(facts, m, way.column_step))
+        sizes += [(m, n) for m, n in fitted if m * n >= least and (m, n) not in sizes]
     # With few columns, a shallow step is over before the next one's factors have come.
     tiles = [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]
     deep = [(m, n, depth) for m, n in sizes for depth in way.deeper if _streams(facts, way) and 3 * depth <= facts.k]

@@ -45,6 +45,11 @@ class Way:
         return is_plain and all(isinstance(feed, MatrixFeed) for feed in self.wiring.feeds)
 
     @property
+    def column_step(self) -> int:
+        """A tile's n is a multiple of this. Steps of 8 fill one wave better, and 16 bits keep their starts aligned."""
+        return 8 if self.may_share_a and self.arithmetic.b_type.bits == 16 and not self.wiring.twin else 16
+
+    @property
     def least_columns(self) -> int:
         """wgmma can take 8, which spares TMA the zeros that it fills a tile with, slowly, beyond a few rows of x."""
         return 8 if self.widening and self.wiring.b.k_major and not self.wiring.form.epilogue.row_folds else 16

@@ -8,6 +8,7 @@ from kgen.emit.params import Params
 from kgen.engines.contraction.epilogue import Destination
 from kgen.engines.contraction.facts import Facts
 from kgen.engines.contraction.split import store_width
+from kgen.engines.contraction.wgmma.edges import may_finish_twice
 from kgen.engines.contraction.wgmma.pair import PairTaker
 from kgen.engines.contraction.wgmma.row_folds import RowFoldsTaker
 from kgen.engines.cost import L2_BYTES
@@ -18,6 +19,7 @@ from kgen.normal.contraction import Contraction, Pair, RowFolds, Sink
 from kgen.normal.loops import Merger, innermost
 from kgen.symbolic import ONE
 
+_STEPPING_SLAB = 32
 _DOMINANT_SHARE = 0.6  # of all the bytes that a kernel moves
 
 
@@ -63,13 +65,15 @@ def store_of(form: Contraction, facts: Facts, request: Request, block_n: int, pa
         return Store("direct", math.gcd(block_n, 32), width=1)
     first, *others = form.epilogue.stores
     columns, width, size = math.gcd(block_n, 64), store_width(form, facts, parts), first.dtype.bytes
-    if block_n % 16:
-        return Store("direct", columns, min(width, 2))
-    if parts == 1 and not others:
+    # Slabs of 8 would be too many, so the last of some wider ones steps back into the one before it.
+    slab = _STEPPING_SLAB if columns < 16 and block_n > _STEPPING_SLAB and may_finish_twice(form) else columns
+    if parts == 1 and not others and slab >= 16:
         if request.holds(_output(form).conditions(turned=True)):
-            return Store("tma", columns, width=1, turned=True)
+            return Store("tma", slab, width=1, turned=True)
         if width * size >= 16 and request.holds(_output(form).conditions(turned=False)):
-            return Store("tma", min(columns, 128 // size), width=2, element_bytes=size)
+            return Store("tma", min(slab, 128 // size), width=2, element_bytes=size)
+    if columns < 16:
+        return Store("direct", columns, min(width, 2))
     fills_sectors, is_pair = first.dtype.bits >= 32 and width > 1, form.a.twin or form.b.twin
     if parts > 1 or first.stride(innermost(form.n)) != ONE or fills_sectors or is_pair:
         return Store("direct", min(columns, 32), min(width, 2))
