@@ -66,7 +66,10 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
     gathered = sum(slot.rows * block_k for slot in blocking.gathering if not blocking.gathers_rows)
-    memory_us, filled = facts.total_bytes / target.bytes_per_us, jobs / round_up(max(1, jobs), target.sm_count)
+    memory_us, filled = (
+        _moved_bytes(blocking, facts) / target.bytes_per_us,
+        jobs / round_up(max(1, jobs), target.sm_count),
+    )
     feeds, has_sinks = blocking.wiring.feeds, bool(blocking.wiring.form.epilogue.sinks)
     return {
         "launch": 2.5,
@@ -133,6 +136,17 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
         **combine_terms(facts, parts),
         **(_window_terms(blocking, facts, waves * steps, parts) or _line_terms(blocking, facts, waves * steps)),
     }
+
+
+def _moved_bytes(blocking: Blocking, facts: Facts) -> float:
+    """A copy is smaller than its operand where a stride skips most of that."""
+    sides = ((blocking.wiring.a, blocking.a, facts.a, facts.m), (blocking.wiring.b, blocking.b, facts.b, facts.n))
+    spared = (
+        max(0, layout.total_bytes - facts.batch * rows * facts.k * slot.planes * slot.dtype.bytes)
+        for feed, slot, layout, rows in sides
+        if feed.pack_bytes
+    )
+    return facts.total_bytes - sum(spared)
 
 
 def _slab_terms(blocking: Blocking, store: Store, slabs: int, exposed: int, waves: int) -> dict[str, float]:
