@@ -18,6 +18,7 @@ kernel long_columns {
   schedule cluster=2
 }
 kernel deep { a: f16[m, k]; b: f16[n, k]; out y: f16[m, n] = matmul(a, b); size m=64, n=64, k=16384 }
+kernel doubles { a: f64[m, k]; b: f64[n, k]; out y: f64[m, n] = matmul(a, b); size m=64, n=64, k=16384 }
 kernel gated_widened {
   a: f16[m, k]; b: u4[n, k]; c: u4[n, k]; out y: f16[m, n] = matmul(a, b) * matmul(a, c); size m=64, n=4096, k=4096
 }

@@ -17,10 +17,10 @@ from kgen.symbolic import Values
 _MOST_RANGES = 256
 _STEADY_VALUES = 6  # a dimension that has had more is changing; the layers of one model give it fewer
 _STEADY_SLACK = 1.05  # how much slower than the best a loaded instance may be expected to be
-_CHANGING_SLACK = 1.12
-_SLACK_GROWTH = 0.01  # with each instance, so that compiling comes to an end
-_MOST_GROWN = 24
-_AHEAD = (4, 2)  # a size that changes mostly grows
+_CHANGING_SLACK = 1.1
+_SLACK_GROWTH = 0.008  # with each instance, so that compiling comes to an end
+_MOST_GROWN = 32
+_AHEAD = (1.25, 1.5, 2, 3, 4)  # a size that changes mostly grows
 
 
 @dataclass(frozen=True)

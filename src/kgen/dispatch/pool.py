@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kgen.dispatch.cells import changed
+from kgen.dispatch.cells import cell_top, changed
 from kgen.dispatch.choosing import Best, Chooser
 from kgen.errors import Unsupported
 from kgen.plan import Choice
@@ -18,6 +18,7 @@ from kgen.symbolic import Values
 REMEMBERED = 1024  # of anything that is kept for each size
 MOST_OPTIONS = 64  # that a new size is tried on
 NEARLY = 1.12  # how much slower than the best an instance may be expected to be, where sizes are planned for
+_HOPELESS = 1.4  # so much slower counts as not serving a size at all
 
 _Value = TypeVar("_Value")
 
@@ -45,20 +46,33 @@ class Pool:
         self._chooser = chooser
         self._options: dict[Hashable, Option] = {}
 
-    def served(self, sizes: Values, changing: Collection[str], slack: float, ahead: Sequence[int] = ()) -> Option:
-        """A new instance is that for sizes so many times larger, if one of those is nearly as good here."""
-        chooser = self._chooser
-        best = chooser.best(sizes, changing)
+    def served(self, sizes: Values, changing: Collection[str], slack: float, ahead: Sequence[float] = ()) -> Option:
+        """A new instance is chosen for sizes so many times larger too."""
+        best = self._chooser.best(sizes, changing)
         if loaded := self.nearly_as_good(best, sizes, slack):
             return loaded
+        probes = [(sizes, best)]
         for factor in ahead:
-            if larger := changed(chooser.program, sizes, {dim: sizes[dim] * factor for dim in changing}):
+            grown = {dim: cell_top(round(sizes[dim] * factor)) for dim in changing}
+            if larger := changed(self._chooser.program, sizes, grown):
                 with contextlib.suppress(Unsupported):
-                    later = chooser.best(larger, changing)
-                    serves = not later.refusal and later.choice.plan.accepts(chooser.values(sizes))
-                    if serves and chooser.estimate_us(later.choice, sizes) <= NEARLY * best.choice.estimate_us:
-                        return self.adopt(later)
-        return self.adopt(best)
+                    probes.append((larger, self._chooser.best(larger, changing)))
+        return self.adopt(self._most_useful(probes, slack) if probes[1:] else best)
+
+    def _most_useful(self, probes: Sequence[tuple[Values, Best]], slack: float) -> Best:
+        """Of the probes' bests that are nearly as good at the first, the one that gains most on the pool at all."""
+        chooser = self._chooser
+
+        def slowness(choice: Choice, sizes: Values, best: Best) -> float:
+            is_able = choice.plan.accepts(chooser.values(sizes))
+            return chooser.estimate_us(choice, sizes) / best.choice.estimate_us if is_able else math.inf
+
+        now = [min(_HOPELESS, self.fastest(sizes)[1] / best.choice.estimate_us) for sizes, best in probes]
+        later = (best for _, best in probes[1:] if not best.refusal and slowness(best.choice, *probes[0]) <= slack)
+        return min(
+            [probes[0][1], *later],
+            key=lambda x: sum(min(known, slowness(x.choice, *probe)) for known, probe in zip(now, probes, strict=True)),
+        )
 
     def nearly_as_good(self, best: Best, sizes: Values, slack: float) -> Option | None:
         option, estimate_us = self.fastest(sizes, must_be_pinned=not best.refusal)
