@@ -63,7 +63,7 @@ def test_a_dozen_instances_serve_every_size_nearly_as_well(problem_of, body, fix
     assert all(options[x].choice.plan.accepts(chooser.values(calls[x])) for x in range(1, last, 37))
     ratios = [
         chooser.estimate_us(options[x].choice, calls[x]) / choose(problem.program, calls[x], TARGET, {}).estimate_us
-        for x in range(5, last, last // 9)
+        for x in range(5, last, last // 40)
     ]
     assert statistics.geometric_mean(ratios) <= 1.1
 
