@@ -101,6 +101,15 @@ def test_a_tile_is_any_multiple_of_8_wide(device, w, out, knobs):
     assert "steps back" not in source(choice.instance)
 
 
+def test_an_instance_for_whole_tiles_steps_back_at_other_sizes(device):
+    text = """kernel k {
+      x: f16[m, k]; w: f16[n, k]; out y: f16[m, n] = matmul(x, w); size m=128, n=64, k=512
+      schedule engine=wgmma, tile=64x32x64, pingpong=yes, cluster=2, swap=no, split=1
+    }"""
+    (choice,) = check(device, text)
+    assert "steps back" in source(choice.instance)
+
+
 def test_operands_whose_sum_is_scattered_are_copied_first(device):
     text = """kernel k {
       a: f64[b, m0, k0, m1, k1]; w: f64[k0, n, k1, b]; out y: f64[b, m0, m1, n] = matmul(a, w) + old(y)

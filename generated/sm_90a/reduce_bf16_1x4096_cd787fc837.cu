@@ -87,7 +87,7 @@ INLINE u32 pack_bf16(f32 low, f32 high) {
 INLINE bf16 to_bf16(f32 x) { return bf16(pack_bf16(x, 0.0f)); }
 template <int N> INLINE Vec<bf16, N> to_bf16(Vec<f32, N> x) {
   Vec<bf16, N> y = {};
-  if constexpr (N == 1) y.set(0, to_bf16(x[0]));
+  if constexpr (N == 1) y.set(0, bf16(pack_bf16(x[0], 0.0f)));
   else UNROLL for (int i = 0; i < N; i += 2) y.words[i / y.PER_WORD] |= pack_bf16(x[i], x[i + 1]) << i % y.PER_WORD * y.BITS;
   return y;
 }

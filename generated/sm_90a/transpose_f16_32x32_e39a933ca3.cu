@@ -71,10 +71,11 @@ INLINE u32 pack_f16(f32 low, f32 high) {
 }
 
 // By the high half: ptxas serialises wgmma where a sum is rounded into the low half and widened again.
+// A `Vec` is only stored, and does without the shift, which would make a branch of each guarded store.
 INLINE f16 to_f16(f32 x) { return f16(pack_f16(0.0f, x) >> 16); }
 template <int N> INLINE Vec<f16, N> to_f16(Vec<f32, N> x) {
   Vec<f16, N> y = {};
-  if constexpr (N == 1) y.set(0, to_f16(x[0]));
+  if constexpr (N == 1) y.set(0, f16(pack_f16(x[0], 0.0f)));
   else UNROLL for (int i = 0; i < N; i += 2) y.words[i / y.PER_WORD] |= pack_f16(x[i], x[i + 1]) << i % y.PER_WORD * y.BITS;
   return y;
 }

@@ -45,13 +45,14 @@ template <class T> INLINE f32 to_odd_f32(T x) {
 {% for dtype in narrow_floats %}
 {% if dtype.name == "f16" and target.has("wgmma") %}
 // By the high half: ptxas serialises wgmma where a sum is rounded into the low half and widened again.
+// A `Vec` is only stored, and does without the shift, which would make a branch of each guarded store.
 INLINE f16 to_f16(f32 x) { return f16(pack_f16(0.0f, x) >> 16); }
 {% else %}
 INLINE {{ dtype }} to_{{ dtype }}(f32 x) { return {{ dtype }}(pack_{{ dtype }}(x, 0.0f)); }
 {% endif %}
 template <int N> INLINE Vec<{{ dtype }}, N> to_{{ dtype }}(Vec<f32, N> x) {
   Vec<{{ dtype }}, N> y = {};
-  if constexpr (N == 1) y.set(0, to_{{ dtype }}(x[0]));
+  if constexpr (N == 1) y.set(0, {{ dtype }}(pack_{{ dtype }}(x[0], 0.0f)));
   else UNROLL for (int i = 0; i < N; i += 2) y.words[i / y.PER_WORD] |= pack_{{ dtype }}(x[i], x[i + 1]) << i % y.PER_WORD * y.BITS;
   return y;
 }

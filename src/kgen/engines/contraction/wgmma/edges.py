@@ -1,6 +1,7 @@
 """TMA fills the rows of a tile that lie past an edge with zeros, and takes longer over those than over real ones.
 
-In a single wave that tile holds up the rest. So it may step back from the edge, and repeat part of its neighbour.
+So such a tile steps back from the edge, and repeats part of its neighbour. That costs nothing where no tile
+overhangs, so an instance has it whatever sizes it was chosen for.
 """
 
 from kgen.engines.contraction.facts import Facts
@@ -14,21 +15,10 @@ _GRANULE = 16  # of a step back, so that all that was aligned still is
 _LONG_SUM = 512
 
 
-def _sides(blocking: Blocking, facts: Facts) -> tuple[tuple[int, int, int], ...]:
-    """Along m and n: the extent, a tile's side, and the blocks of a cluster."""
-    return (facts.m, blocking.tile[0], blocking.cluster), (facts.n, blocking.tile[1], blocking.across)
-
-
-def _waves(blocking: Blocking, facts: Facts, parts: int) -> int:
-    return ceil_div(facts.tiles(*blocking.tile[:2]) * parts, facts.target.sm_count * blocking.resident)
-
-
-def steps_back(blocking: Blocking, facts: Facts, parts: int) -> bool:
+def steps_back(blocking: Blocking, facts: Facts) -> bool:
     """Two blocks then store the same bits. So nothing is summed across tiles."""
-    form, sides = blocking.wiring.form, _sides(blocking, facts)
-    is_one_wave = _waves(blocking, facts, parts) <= 1
-    overhangs = any(extent > side and -extent % (side * count) >= _GRANULE for extent, side, count in sides)
-    if not (is_one_wave and overhangs) or facts.k < _LONG_SUM or form.groups or form.epilogue.row_folds:
+    form = blocking.wiring.form
+    if facts.k < _LONG_SUM or form.groups or form.epilogue.row_folds:
         return False
     if blocking.joined > 2:  # each warp adds the parts in an order of its own, and a repeated row has another warp
         return False
@@ -58,9 +48,12 @@ def last_starts(blocking: Blocking) -> tuple[Int, Int]:
 
 
 def zero_rows(blocking: Blocking, facts: Facts, parts: int) -> float:
-    """Of a and b, for each step of the SM that has most."""
-    stepped, waves, rows = steps_back(blocking, facts, parts), _waves(blocking, facts, parts), 0.0
-    for extent, side, count in _sides(blocking, facts):
+    """Of a and b, for each step of the SM that has most. Stepping back counts only in one wave, where it gains most."""
+    waves = ceil_div(facts.tiles(*blocking.tile[:2]) * parts, facts.target.sm_count * blocking.resident)
+    sides = (facts.m, blocking.tile[0], blocking.cluster), (facts.n, blocking.tile[1], blocking.across)
+    overhangs = any(extent > side and -extent % (side * count) >= _GRANULE for extent, side, count in sides)
+    stepped, rows = waves <= 1 and overhangs and steps_back(blocking, facts), 0.0
+    for extent, side, count in sides:
         past = max(side - extent, -extent % _GRANULE) if stepped else min(side, -extent % (side * count))
         rows += past / max(1, min(waves, ceil_div(extent, side)))
     return rows

@@ -46,12 +46,13 @@ def _streams(facts: Facts, way: Way) -> bool:
     return facts.k >= _STREAMING_K and min(facts.m, facts.n) <= _STREAMING_ROWS * (1 + bool(way.widening))
 
 
-def _fitted_widths(facts: Facts, height: int, step: int) -> list[int]:
+def _fitted_widths(facts: Facts, height: int, way: Way) -> list[int]:
     """Those that cut a short side into the fewest tiles, or that just fill a few waves."""
     rows, fewest = facts.tiles(height, max(1, facts.n)), ceil_div(facts.n, LONGEST_SIDE)
     filling = (waves * facts.target.sm_count // max(1, rows) for waves in range(1, _FEW_WAVES + 1))
     counts = [count for count in (fewest, fewest + 1, *filling) if count]
-    steps = {16, step} if facts.k >= _STREAMING_K else {16}  # a short sum does not pay for the stores of a finer one
+    # A short sum does not pay for the stores of a finer one, and lines along n would start in the middle of sectors.
+    steps = {16, way.column_step} if facts.k >= _STREAMING_K and way.wiring.b.k_major else {16}
     widths = {round_up(ceil_div(facts.n, count), each) for count in counts for each in steps}
     return sorted(width for width in widths if 64 < width <= LONGEST_SIDE)
 
@@ -66,7 +67,7 @@ def _clusters(facts: Facts, way: Way, tile: tuple[int, int, int], request: Reque
     rows, columns, is_long = ceil_div(facts.m, tile[0]), ceil_div(facts.n, tile[1]), facts.k > 2 * tile[2]
     widest = _MOST_ACROSS if way.may_share_a and "tile" not in request.pins else 1
     # Two blocks cannot each load half of an odd number of groups of 8 lines.
-    pair, count = ((1, 2), columns) if tile[1] % 16 and way.wiring.b.k_major and widest > 1 else ((2, 1), rows)
+    pair, count = ((1, 2), columns) if tile[1] % 16 and widest > 1 else ((2, 1), rows)
     found = [(1, 1), *[pair] * (is_long and (count % 2 == 0 or count > 16))]
     if facts.k < _STREAMING_K or facts.spread:
         return found
@@ -96,7 +97,7 @@ def _tiles(facts: Facts, way: Way) -> list[tuple[int, int, int]]:
     least = min(64 * (64 if wiring.twin else 128), spare, 64 * max(widths))
     sizes = [(m, n) for m in heights for n in widths if m * n >= least and (n >= 32 or n >= facts.n)]
     if not (wiring.twin or wiring.box_rows):
-        fitted = ((m, n) for m in heights for n in _fitted_widths(facts, m, way.column_step))
+        fitted = ((m, n) for m in heights for n in _fitted_widths(facts, m, way))
         sizes += [(m, n) for m, n in fitted if m * n >= least and (m, n) not in sizes]
     # With few columns, a shallow step is over before the next one's factors have come.
     tiles = [(m, n, depth) for m, n in sizes for depth in (depths if n > 64 else depths[:2])]

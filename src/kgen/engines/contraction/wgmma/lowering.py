@@ -136,7 +136,7 @@ def lower(blocking: Blocking, facts: Facts, store: Store, stages: int, parts: in
         steps=params.count("steps", ceil_div(extent_of(form.k), block_k * parts)),
         walk=walk,
         may_be_empty=walk.may_be_empty if walk else bool(form.groups),
-        order=_order(draft, params, blocking, stored_parts, steps_back(blocking, facts, parts)),
+        order=_order(draft, params, blocking, stored_parts, steps_back(blocking, facts)),
         is_grouped=bool(form.groups),
         ragged=form.ragged,
         rests=blocking.rests,
