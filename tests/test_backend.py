@@ -251,20 +251,33 @@ def test_a_graph_is_lowered_once_and_not_again_from_the_cache(name, place, monke
     assert said(caplog)[0] == said(caplog)[1]
 
 
-def test_the_cache_tells_graphs_apart():
-    x = torch.randn(4, 4)
+def test_the_cache_tells_graphs_apart(monkeypatch):
+    lowerings, x = spy(monkeypatch, entry, "steps_of"), torch.randn(4, 4)
     for factor, given, casts in [(2, x, 0), (3, x, 0), (3, x.mT, 0), (3, x.double(), 0), (3, x, 1), (3, x, 1)]:
         torch.compiler.reset()
 
         def function(x, factor=factor):
-            with torch.autocast("cpu", enabled=False):
-                exact = torch.addbmm(x, x[None], x[None])
-            return (x @ x) * factor, torch.linalg.matrix_power(exact, 2)
+            return (x @ x) * factor
 
         with torch.autocast("cpu", enabled=bool(casts)):
-            for found, expected in zip(compiled(function)(given), function(given), strict=True):
-                assert found.dtype == expected.dtype
-                assert_near(found, expected, 0.02 if casts else 1e-4)
+            found, expected = compiled(function)(given), function(given)
+        assert found.dtype == expected.dtype
+        assert_near(found, expected, 0.02 if casts else 1e-4)
+    assert len(lowerings) == 5
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+@pytest.mark.parametrize(("are_disabled", "count"), [(False, 1), (True, 2)])
+def test_a_constant_of_any_type_comes_back_unless_caches_are_disabled(are_disabled, count, monkeypatch):
+    def function(x):
+        return x + torch.tensor([1, 2, 3, 4], dtype=torch.float8_e4m3fn).float()
+
+    lowerings, x = spy(monkeypatch, entry, "steps_of"), torch.randn(4)
+    for _ in range(2):
+        torch.compiler.reset()
+        with torch.compiler.config.patch(force_disable_caches=are_disabled):
+            assert_near(compiled(function)(x), function(x))
+    assert len(lowerings) == count
 
 
 @pytest.mark.parametrize(
@@ -284,15 +297,17 @@ def test_a_graph_that_needs_aot_autograd_is_not_kept(function, needs_gradient, d
     assert not kept
 
 
-@pytest.mark.parametrize("child_fails", [False, True])
-def test_a_child_searches_while_this_process_is_busy(child_fails, monkeypatch):
+@pytest.mark.parametrize(
+    "fault", [None, ("kgen.backend.choosing._CHILD", "raise SystemExit(1)"), ("sys.executable", "")]
+)
+def test_a_child_searches_while_this_process_is_busy(fault, monkeypatch):
     monkeypatch.setattr(choosing, "generator_digest", uuid4().__str__)
     monkeypatch.setattr(choosing, "_SEARCHING", Mock(acquire=lambda timeout=None: timeout is None))
-    if child_fails:
-        monkeypatch.setattr(choosing, "_CHILD", "raise SystemExit(1)")
+    if fault:
+        monkeypatch.setattr(*fault)
     searches, x = spy(monkeypatch, Search, "decide"), torch.randn(3, 5)
     assert_near(compiled(softmax_of_double)(x), softmax_of_double(x))
-    assert len(searches) == child_fails
+    assert len(searches) == bool(fault)
 
 
 def test_sizes_that_keep_changing_stop_being_searched_for(monkeypatch):

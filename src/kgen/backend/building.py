@@ -1,5 +1,6 @@
 """Compiles a graph's kernels side by side, and writes and validates them if asked to."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -69,7 +70,7 @@ class Builder:
         runner, chosen, refusals = kind.runner(), {}, {}
         gpu = runner if isinstance(runner, Gpu) else None
         make = functools.partial(compile_instance, chip=gpu.target) if gpu else host.instance_library
-        with ThreadPoolExecutor(core_count()) as searching, ThreadPoolExecutor(core_count()) as pool:
+        with _threads() as searching, _threads() as pool:
             compiles: dict[Instance, Future[Any]] = {}
             searches = {searching.submit(x[1].choice, runner, x[2]): x for x in self._problems(specs)}
             for search in as_completed(searches):
@@ -102,6 +103,16 @@ class Builder:
             if (caller := self._callers.get(key := (text, seen[text]))) is None:
                 caller = remember(self._callers, key, Caller(check_kernels([saved]).programs[0], chooser=CachedChooser))
             yield spec.name, caller, sizes_of(caller.program, {}, sizes_in(spec))
+
+
+@contextlib.contextmanager
+def _threads() -> Iterator[ThreadPoolExecutor]:
+    """After an error or Ctrl-C, what has not begun is dropped."""
+    pool = ThreadPoolExecutor(core_count())
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _saved(spec: syntax.Kernel, folder: Path) -> syntax.Kernel:

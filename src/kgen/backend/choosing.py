@@ -1,6 +1,8 @@
 """Searches side by side, and keeps what it finds in the cache, so that a second process does not search."""
 
+import contextlib
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -39,8 +41,10 @@ class CachedChooser(Chooser):
 def _search_anywhere(key: str, *question: Any) -> cache.Entry:
     """In a child process, if another thread keeps this one busy. Should the child fail, a search here says why."""
     if not _SEARCHING.acquire(timeout=_PATIENCE_S):
-        command = [sys.executable, "-c", _CHILD, *sys.path]
-        subprocess.run(command, input=pickle.dumps((key, *question)), capture_output=True, check=False)
+        command, asked = [sys.executable or "", "-c", _CHILD, *sys.path], pickle.dumps((key, *question))
+        with contextlib.suppress(OSError):  # an embedded Python has no executable
+            if subprocess.run(command, input=asked, capture_output=True, check=False).returncode == -signal.SIGINT:
+                raise KeyboardInterrupt
         if entry := cache.find(_KIND, key):
             return entry
         _SEARCHING.acquire()

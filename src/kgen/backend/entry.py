@@ -38,8 +38,8 @@ def compile_graph(
         )
     settings = _options(options or {})
     key, inputs = traces.key_of(module, example_inputs), len(example_inputs)
-    if key and (trace := traces.find(key)):
-        return _recalled(trace, settings)
+    if key and (load := traces.find(key)):
+        return _recalled(load, settings)
 
     def for_inference(graph: Any, _: Any) -> Callable[[list[Any]], Any]:
         return _compiled(graph, settings, key if key and traces.stands_alone(graph, inputs) else None)
@@ -71,9 +71,10 @@ def _options(given: Mapping[str, Any]) -> Options:
     return Options(validate, None if specs is None else Path(specs).resolve())
 
 
-def _recalled(trace: traces.Trace, options: Options) -> Callable[..., Any]:
+def _recalled(load: Callable[[], traces.Trace], options: Options) -> Callable[..., Any]:
     @functools.cache
     def plan() -> Callable[[list[Any]], Any]:
+        trace = load()
         kernels, _ = Builder(options).kernels(trace.script.kernels, trace.script.device)
         _LOG.log(*trace.said)
         return assembled(trace.script, kernels)

@@ -3,15 +3,16 @@
 That is sound only where AOTAutograd would do nothing but call the script.
 """
 
+import functools
 import io
 import pickle
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_cacheable
+from torch._functorch._aot_autograd.autograd_cache import check_cacheable
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.utils._pytree import tree_leaves
 
@@ -34,7 +35,9 @@ def key_of(module: Any, inputs: Sequence[Any]) -> str | None:
     """Of a graph that Dynamo has captured. There is none unless its text and its tensors say all that it does."""
     try:
         check_cacheable(module)
-    except BypassAOTAutogradCache:
+    except Exception:  # it has its own for a graph that is unsafe, and raises others for some that it cannot read
+        return None
+    if torch._inductor.config.force_disable_caches:
         return None
     are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in inputs)
     if not are_plain or any(x.is_nested for x in inputs) or not all(map(_is_fixed, module.graph.nodes)):
@@ -81,6 +84,9 @@ def stands_alone(module: Any, inputs: int) -> bool:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # a tensor's own pickle cannot be read back for the newer dtypes
+            torch.save(value, saved := io.BytesIO())
+            return torch.load, (io.BytesIO(saved.getvalue()),)
         return (pkgutil.resolve_name, (f"torch:ops.{value}",)) if isinstance(value, _OPERATORS) else NotImplemented
 
 
@@ -89,6 +95,7 @@ def keep(key: str, trace: Trace) -> None:
     cache.store(_KIND, key, stream.getvalue(), {})
 
 
-def find(key: str) -> Trace | None:
+def find(key: str) -> Callable[[], Trace] | None:
+    """Load it once Dynamo has ended. Until then, PyTorch would give fake tensors for its constants."""
     entry = cache.find(_KIND, key)
-    return pickle.loads(entry.path.read_bytes()) if entry else None
+    return functools.partial(pickle.loads, entry.path.read_bytes()) if entry else None
