@@ -16,12 +16,14 @@ compile() {
 }
 
 later_races() {
-  "$1" matmuls "$specs/onednn" "$here/contractions.kgen"
+  "$1" matmuls "$specs/onednn" "$here/contractions.kgen" "$here/doubles.kgen"
   "$1" rows "$specs/tt-torch" "$here/transposes.kgen" "$here/rowwise.kgen"
   "$1" untuned "$out/specs" "$here/matmul-sweep.kgen" --no-tuning
+  "$1" fresh "$out/fresh/matmuls.kgen" "$out/fresh/convolutions.txt" --no-tuning
 }
 
 python "$here/derive.py" "$out/specs" "${@:2:1}"
+python "$here/shapes.py" "$out/fresh" 11
 # cuDNN's searches keep one core busy for long. Half of the cores meanwhile compile what the later races need.
 later_races compile &
 race convolutions "${@:3:1}" "$here/conv-dense.kgen"

@@ -102,10 +102,10 @@ def test_the_tables_of_models_take_the_best_peer_and_add_up_the_parts(tmp_path, 
 def test_the_script_makes_every_row_of_the_published_table():
     groups = runpy.run_path(str(ROOT / "benchmarks" / "figures.py"))["GROUPS"]
     section = (ROOT / "docs" / "performance.md").read_text().partition("## Single operators")[2]
-    table = section.partition("| problems | peer |")[2].partition("\n\n")[0]
-    published = [" | ".join(line[2:].split(" | ")[:2]) for line in table.splitlines()[2:]]
+    tables = [part.partition("\n\n")[0] for part in section.split("| problems | peer |")[1:3]]
+    published = [" | ".join(line[2:].split(" | ")[:2]) for table in tables for line in table.splitlines()[2:]]
     assert len(published) > 10
-    assert published == [x.title for x in groups if x.title in published]
+    assert set(published) <= {x.title for x in groups}
 
 
 def test_a_draw_of_shapes_follows_from_its_seed_and_can_be_read(tmp_path):
