@@ -152,9 +152,8 @@ class Contraction:
     groups: Groups | None = field(default=None, kw_only=True)
     # The same product with its rows' choices as `groups`, for an engine that cannot look its operands up.
     by_choice: Contraction | None = field(default=None, kw_only=True)
-    source: Program | None = field(
-        default=None, kw_only=True
-    )  # that it was made from, if it is a matmul with no groups
+    # That it was made from, if it is a convolution or a matmul with no groups.
+    program: Program | None = field(default=None, kw_only=True)
 
     @cached_property
     def ragged(self) -> str | None:

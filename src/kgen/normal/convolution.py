@@ -5,7 +5,7 @@ In backward weight the result has the taps and the pixels are summed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from kgen.errors import Unsupported
 from kgen.model.graph import Node, Product, uncast
@@ -49,7 +49,7 @@ class Sliding:
 @dataclass(frozen=True, eq=False)
 class Convolution(Contraction):
     sliding: Sliding
-    program: Program  # that it was made from
+    program: Program = field(kw_only=True)
 
 
 def convolution_form(program: Program, sizes: Values) -> Contraction:
@@ -112,9 +112,8 @@ def convolution_form(program: Program, sizes: Values) -> Contraction:
         other=replace(b, loads=unmerged(b.loads)),
         epilogue=replace(form.epilogue, loads=unmerged(form.epilogue.loads), stores=tuple(map(merger.access, stores))),
     )
-    return Convolution(
-        **{field.name: getattr(form, field.name) for field in fields(form)}, sliding=sliding, program=source
-    )
+    form = replace(form, program=source)
+    return Convolution(**{x.name: getattr(form, x.name) for x in fields(form)}, sliding=sliding)
 
 
 def through_window(access: Access, axes: Sequence[SlidingAxis]) -> Access:

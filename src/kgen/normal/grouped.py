@@ -25,7 +25,7 @@ def product_form(program: Program, sizes: Values) -> Contraction:
             raise Unsupported("the product's groups are lost in a value that another region stores")
         return _grouped_form(program, sizes, grouping)
     if not grouping or grouping.weights is None or not set(grouping.position.dims) <= set(program.products[0].dims):
-        return replace(matmul_form(program, sizes), source=program)
+        return replace(matmul_form(program, sizes), program=program)
     if any(other != grouping for other in others):
         return matmul_form(program, sizes)
     form = matmul_form(program, sizes, picked=grouping.weights)

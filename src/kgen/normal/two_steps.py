@@ -19,10 +19,11 @@ _PITCH, _PITCH_GRANULE = "<pixels>", 32
 @dataclass(frozen=True)
 class TwoSteps:
     product: Program
-    map: Program
-    between: Tensor
+    maps: tuple[Program, ...]
+    between: tuple[Tensor, ...]
     variables: Mapping[str, Int] = field(default_factory=dict)
     conditions: tuple[Int, ...] = ()
+    maps_come_first: bool = False
 
 
 def _ending(program: Program, known: dict[Node, Node], *between: Tensor) -> Program:
@@ -31,7 +32,7 @@ def _ending(program: Program, known: dict[Node, Node], *between: Tensor) -> Prog
     return program.computing(dict(zip(program.outputs, results, strict=True)), between)
 
 
-def packed_form(program: Program) -> tuple[dict[Tensor, Program], Program]:
+def packed_form(program: Program) -> TwoSteps:
     """The maps that copy a matmul's operands, and the matmul of those copies, whose sum is a single loop."""
     (matmul,) = program.products
     order = (*(dim for dim in program.outputs[0].dims if dim in matmul.dims), *matmul.dims, *matmul.over)
@@ -40,7 +41,8 @@ def packed_form(program: Program) -> tuple[dict[Tensor, Program], Program]:
         for name, x in zip("ab", matmul.args, strict=True)
     }
     known: dict[Node, Node] = {x: Load(copy.dtype, copy.dims, (), copy.name) for x, copy in copies.items()}
-    return {copy: program.computing({copy: x}) for x, copy in copies.items()}, _ending(program, known, *copies.values())
+    packs, between = tuple(program.computing({copy: x}) for x, copy in copies.items()), tuple(copies.values())
+    return TwoSteps(_ending(program, known, *between), packs, between, maps_come_first=True)
 
 
 def turned_form(program: Program) -> TwoSteps:
@@ -52,7 +54,7 @@ def turned_form(program: Program) -> TwoSteps:
     order = sorted((dim for dim in dims if dim in value.dims), key=lambda dim: dim in other.dims and dim not in pixels)
     between = Tensor("<turned>", value.dtype, tuple(Axis((dim,)) for dim in order))
     ending = _ending(program, {value: Load(between.dtype, between.dims, (), between.name)}, between)
-    return TwoSteps(program.computing({between: value}), ending, between)
+    return TwoSteps(program.computing({between: value}), (ending,), (between,))
 
 
 def layers(window: Window, sizes: Values) -> int:
@@ -83,8 +85,8 @@ def overlap_form(program: Program, sizes: Values) -> TwoSteps:
         conditions.append(var(window.tap).at_most(layers(window, sizes) * stride))
     return TwoSteps(
         program.computing({windows: whole}),
-        ending,
-        windows,
+        (ending,),
+        (windows,),
         {_PITCH: round_up(product(map(var, pixels)), _PITCH_GRANULE)},
         tuple(conditions),
     )

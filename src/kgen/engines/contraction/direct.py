@@ -205,7 +205,7 @@ def _terms(facts: Facts, blocking: _Blocking, split: Split, tiles: int, resident
         "cluster_size": split.cluster / 20 * (split.cluster > 1),
         "first_thread": instructions / steps / cost.CYCLES_PER_US if steps else 0,
         "steps": steps * 0.25,  # a thread asks for nothing more until its last loads have come
-        "short_runs": facts.short_runs_us(facts.a, block_m, block_k) + facts.short_runs_us(facts.b, block_n, block_k),
+        "short_runs": facts.both_short_runs_us(blocking.tile),
         "widening": warps * steps * narrow * k / cost.CYCLES_PER_US,  # at a quarter of the rate of other work
         "latency_bound": waves * steps * 0.6,
         "waves_bound": waves * 0.6,

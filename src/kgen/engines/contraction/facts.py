@@ -70,6 +70,10 @@ class Facts:
             return 0
         return layout.total_bytes / self.target.bytes_per_us * min(2, 128 / run_bytes) ** 2 / 16
 
+    def both_short_runs_us(self, tile: tuple[int, int, int]) -> float:
+        block_m, block_n, block_k = tile
+        return self.short_runs_us(self.a, block_m, block_k) + self.short_runs_us(self.b, block_n, block_k)
+
     def tile_bytes(self, block_m: int, block_n: int) -> float:
         """What one tile reads of the two operands."""
         return (min(block_m, self.m) * self.a.element_bytes + min(block_n, self.n) * self.b.element_bytes) * self.k

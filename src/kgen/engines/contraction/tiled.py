@@ -292,7 +292,7 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
         "addressing": per_cycle * warps / 4 * steps * addressing,
         "converting": per_cycle * steps * converted / 32,
         "lone_loads": per_cycle * warps * steps * sum(x.loads**2 / 16 for x, lies in laid if lies.width == 1),
-        "short_runs": facts.short_runs_us(facts.a, block_m, block_k) + facts.short_runs_us(facts.b, block_n, block_k),
+        "short_runs": facts.both_short_runs_us(blocking.tile),
         "latency_bound": waves * (steps / ahead) * 0.7,
         "waves_bound": waves * 1.0,
         "thread_bound": waves * (steps * (loading + multiplying + 30) + ending) * 2 / cost.CYCLES_PER_US,

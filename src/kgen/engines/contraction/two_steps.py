@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kgen.engines import cost, maps
@@ -10,13 +10,12 @@ from kgen.engines.contraction.facts import facts_of
 from kgen.engines.draft import Draft
 from kgen.engines.schedule import Answers, Candidate, Engine, Rejection, Request, Shape
 from kgen.errors import Unsupported
-from kgen.model.program import Tensor
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
 from kgen.normal.loops import extent_of, innermost
 from kgen.normal.two_steps import TwoSteps, layers, overlap_form, packed_form, turned_form
 from kgen.plan import misalignment
-from kgen.symbolic import ONE, Int
+from kgen.symbolic import ONE
 from kgen.tables.dtypes import F64
 
 _MOST_CHANNELS, _MOST_LAYERS, _MOST_BYTES = 8, 32, 1 << 30
@@ -36,16 +35,16 @@ def _overlap(products: Shape, form: Convolution, request: Request) -> Candidate:
     if not request.pins and extent_of(form.sliding.filters)(values) > _MOST_CHANNELS:
         raise Unsupported("the result has channels enough for a tiled engine")
     steps, facts = overlap_form(form.program, values), facts_of(form, request)
-    own = _request([steps.between], steps.variables, request)
-    product, adding = products.best(steps.product, own), _ELEMENTWISE.best(steps.map, replace(own, pins=_ADDING))
+    own, (ending,), (between,) = _request(steps, request), steps.maps, steps.between
+    product, adding = products.best(steps.product, own), _ELEMENTWISE.best(ending, replace(own, pins=_ADDING))
     instructions = facts.batch * facts.m * facts.n * (_PIXEL_INSTRUCTIONS + _PICK_INSTRUCTIONS * count)
     terms = {
         "launch": 1.0,
         "product": product.estimate_us,
-        "memory_bound": (steps.between.span_bytes(own.values) + facts.out_bytes) / target.bytes_per_us,
+        "memory_bound": (between.span_bytes(own.values) + facts.out_bytes) / target.bytes_per_us,
         "issue_bound": instructions / (128 * target.sm_count) / cost.CYCLES_PER_US,
     }
-    return cost.guess("overlap", {}, terms, functools.partial(_lower, "overlap", steps, product, adding))
+    return cost.guess("overlap", {}, terms, functools.partial(_lower, "overlap", steps, product, [adding]))
 
 
 def _turned(products: Shape, form: Convolution, request: Request) -> Candidate:
@@ -53,46 +52,45 @@ def _turned(products: Shape, form: Convolution, request: Request) -> Candidate:
     has_channels_last = sliding.epilogue.stores[0].stride(innermost(sliding.filters)) == ONE
     if not request.pins and (has_channels_last or not sliding.phases or not sliding.filters):
         raise Unsupported("it is for a strided result whose channels are not last")
-    steps = turned_form(form.program)
-    own = _request([steps.between], steps.variables, request)
-    product, turning = products.best(steps.product, own), maps.SHAPE.best(steps.map, own)
-    lower = functools.partial(_lower, "turned", steps, product, turning)
-    return Candidate({}, product.estimate_us + turning.estimate_us, lower)
+    return _in_turn("turned", products, turned_form(form.program), request)
 
 
 def _packed(products: Shape, form: Contraction, request: Request) -> Candidate:
-    if not (form.source and form.a.plain and form.b.plain) or form.a.dtype.is_packed or form.b.dtype.is_packed:
+    are_plain = all(x.plain and not x.dtype.is_packed for x in (form.a, form.b))
+    if isinstance(form, Convolution) or not (form.program and are_plain):
         raise Unsupported("it copies only the two plain operands of a matmul")
-    packs, product = packed_form(form.source)
-    own = _request(packs, {}, request)
-    steps = [*(maps.SHAPE.best(pack, own) for pack in packs.values()), products.best(product, own)]
-
-    def lower(draft: Draft) -> None:
-        for copy in packs:
-            draft.temporary(copy.name, copy.span_bytes)
-        for step in steps:
-            step.lower(draft)
-        draft.label = f"packed_{draft.label}"
-
-    return Candidate({}, sum(step.estimate_us for step in steps), lower)
+    return _in_turn("packed", products, packed_form(form.program), request)
 
 
-def _request(between: Collection[Tensor], variables: Mapping[str, Int], request: Request) -> Request:
-    added = {name: value(request.values) for name, value in variables.items()}
-    values = {**request.values, **added, **{misalignment(x.name).name: 0 for x in between}}
-    if sum(x.span_bytes(values) for x in between) > _MOST_BYTES:
+def _in_turn(name: str, products: Shape, steps: TwoSteps, request: Request) -> Candidate:
+    """Each step on the schedule that is best for it alone."""
+    own = _request(steps, request)
+    product, mapping = products.best(steps.product, own), [maps.SHAPE.best(x, own) for x in steps.maps]
+    estimate_us = sum(x.estimate_us for x in mapping) + product.estimate_us
+    return Candidate({}, estimate_us, functools.partial(_lower, name, steps, product, mapping))
+
+
+def _request(steps: TwoSteps, request: Request) -> Request:
+    added = {name: value(request.values) for name, value in steps.variables.items()}
+    values = {**request.values, **added, **{misalignment(x.name).name: 0 for x in steps.between}}
+    if sum(x.span_bytes(values) for x in steps.between) > _MOST_BYTES:
         raise Unsupported(f"it would take more than {_MOST_BYTES >> 30} GiB of workspace")
     return Request(request.target, values)
 
 
-def _lower(name: str, steps: TwoSteps, product: Candidate, ending: Candidate, draft: Draft) -> None:
+def _lower(name: str, steps: TwoSteps, product: Candidate, mapping: Sequence[Candidate], draft: Draft) -> None:
     draft.require(steps.conditions)
     for variable, value in steps.variables.items():
         draft.define(variable, value)
-    draft.temporary(steps.between.name, steps.between.span_bytes)
-    product.lower(draft)
-    label, draft.tilings = f"{name}_{draft.label}", [tiling for tiling in draft.tilings if tiling.summed]
-    ending.lower(draft)
+    for tensor in steps.between:
+        draft.temporary(tensor.name, tensor.span_bytes)
+    before, after = (mapping, ()) if steps.maps_come_first else ((), mapping)
+    for step in (*before, product):
+        step.lower(draft)
+    label = f"{name}_{draft.label}"
+    for step in after:
+        draft.tilings = [tiling for tiling in draft.tilings if tiling.summed]
+        step.lower(draft)
     draft.label = label
 
 

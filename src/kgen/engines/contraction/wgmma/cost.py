@@ -66,10 +66,8 @@ def terms_of(blocking: Blocking, facts: Facts, store: Store, stages: int, parts:
     tile_bytes = block_m * block_n * (4 if parts > 1 else stored.dtype.bytes if stored else 0)
     undrained_bytes = max(0, tile_bytes - buffered * (store.kind == "tma")) * min(1, jobs / target.sm_count)
     gathered = sum(slot.rows * block_k for slot in blocking.gathering if not blocking.gathers_rows)
-    memory_us, filled = (
-        _moved_bytes(blocking, facts) / target.bytes_per_us,
-        jobs / round_up(max(1, jobs), target.sm_count),
-    )
+    memory_us = _moved_bytes(blocking, facts) / target.bytes_per_us
+    filled = jobs / round_up(max(1, jobs), target.sm_count)
     feeds, has_sinks = blocking.wiring.feeds, bool(blocking.wiring.form.epilogue.sinks)
     return {
         "launch": 2.5,
