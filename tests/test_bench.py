@@ -103,9 +103,10 @@ def test_the_script_makes_every_row_of_the_published_table():
     groups = runpy.run_path(str(ROOT / "benchmarks" / "figures.py"))["GROUPS"]
     section = (ROOT / "docs" / "performance.md").read_text().partition("## Single operators")[2]
     tables = [part.partition("\n\n")[0] for part in section.split("| problems | peer |")[1:3]]
-    published = [" | ".join(line[2:].split(" | ")[:2]) for table in tables for line in table.splitlines()[2:]]
-    assert len(published) > 10
-    assert set(published) <= {x.title for x in groups}
+    titles = [[" | ".join(line[2:].split(" | ")[:2]) for line in table.splitlines()[2:]] for table in tables]
+    assert sum(map(len, titles)) > 10
+    for published in titles:
+        assert published == [x.title for x in groups if x.title in published]
 
 
 def test_a_draw_of_shapes_follows_from_its_seed_and_can_be_read(tmp_path):
