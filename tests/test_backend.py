@@ -100,6 +100,13 @@ def test_a_training_step(name, place):
         assert_near(one, other)
 
 
+def test_an_activation_is_worked_out_again_and_not_saved():
+    x, weight, saved = torch.randn(5, 4, requires_grad=True), torch.randn(4, 7), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda x: x):
+        compiled(lambda x: (h := x @ weight) * h.tanh())(x)
+    assert saved.count((5, 7)) == 1
+
+
 def attending(kind, q, k, v, keep):
     """The operators of GPUs have no code for the CPU, but kgen needs only their shapes."""
     aten, bias = torch.ops.aten, torch.where(keep, 0, -torch.inf).expand(*q.shape[:3], -1)

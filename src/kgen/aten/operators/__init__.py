@@ -30,4 +30,6 @@ def row_of(operator: Any) -> Row | None:
 def decompositions() -> dict[Any, Any]:
     more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split() if hasattr(torch.ops.aten, name)]
     table = dict(core_aten_decompositions().items()) | get_decompositions(more) | attention.decompositions()
-    return {operator: rule for operator, rule in table.items() if not row_of(operator)}
+    # Autograd detaches the results that it saves, and the partitioner would never work those out again.
+    detaching: dict[Any, Any] = get_decompositions([torch.ops.aten.detach])
+    return {operator: rule for operator, rule in table.items() if not row_of(operator)} | detaching
