@@ -37,6 +37,7 @@ class Facts:
     edges: float  # and at how often a row changes between kept and not
     logit_work: float  # instructions for each score
     operand_work: float  # and for each element of k or v that is worked out as it is loaded
+    query_work: float  # and of q
     key_bytes: int  # that the logit and the mask read for each key
     surveys: int
     operand_bytes: float  # of q and the outputs, and of as much of k and v as the mask keeps
@@ -72,7 +73,7 @@ def facts_of(form: Scored, request: Request) -> Facts:
         if x
     )
     moved = heads * n * max(kept) * cached + batch * m * (d + e) * form.q.dtype.bytes
-    counts = _work(form), _operand_work(form), key_bytes(form), len(surveyed(form))
+    counts = _work(form), _operand_work(form, "kv"), _operand_work(form, "q"), key_bytes(form), len(surveyed(form))
     return Facts(request.target, batch, m, n, d, e, kept, edges, *counts, moved)
 
 
@@ -90,8 +91,8 @@ def _work(form: Scored) -> float:
     return count(nodes) - 1 if isinstance(form, Attention) else count(x for x in nodes if not is_given(x))
 
 
-def _operand_work(form: Scored) -> float:
-    passing = [x for name, x in form.operands.items() if name in "kv"]
+def _operand_work(form: Scored, names: str) -> float:
+    passing = [x for name, x in form.operands.items() if name in names]
     steps = (sum(isinstance(node, Apply) for node in walk([x.value])) + 4 * (len(x.loads) - 1) for x in passing)
     return sum(steps) / len(passing)
 
