@@ -126,20 +126,29 @@ def matmul(random, is_mixed=False):
     return _finish(spec, _product(spec, batch, rows, columns, summed), batch + rows + columns, random.random() < 0.3)
 
 
-def quantised_matmul(random):
+def quantised_matmul(random, count=1):
     """Narrow weights, with factors for groups along k."""
     spec, half = Spec(random, ["m", "n", "g"], 1 << 12), random.choice(["f16", "bf16"])
     spec.sizes |= {"g": min(spec.sizes["g"], 9), "i": random.choice([16, 32, 64, 128])}
     x = spec.input(half, ["m", "g", "i"], shuffled=False)
     dims = random.choice([["n", "g", "i"], ["g", "i", "n"]])
-    w = spec.input(codes := random.choice(["u4", "s4", "u8", "s8", "f4e2m1", "f8e4m3"]), dims, shuffled=False)
-    if codes[0] != "f" and random.random() < 0.3:
-        spec.sizes["z"] = random.choice([5, 16, 256])
-        w = f"{spec.input(random.choice([half, 'f32', 's8']), ['z'])}[z={w}]"
-    elif random.random() < 0.5:
-        w = f"({w} - {spec.input('u4', spec.some(['n', 'g'], 0.8))})"
-    scale = spec.input(random.choice([half, "f32", "f8e8m0"]), spec.some(["n", "g"], 0.8))
-    return _finish(spec, f"matmul({x}, {random.choice([half, ''])}({w} * {scale}) over g, i)", ["m", "n"], False)
+    codes, cast = random.choice(["u4", "s4", "u8", "s8", "f4e2m1", "f8e4m3"]), random.choice([half, ""])
+
+    def product():
+        w = spec.input(codes, dims, shuffled=False)
+        if codes[0] != "f" and random.random() < 0.3:
+            spec.sizes["z"] = random.choice([5, 16, 256])
+            w = f"{spec.input(random.choice([half, 'f32', 's8']), ['z'])}[z={w}]"
+        elif random.random() < 0.5:
+            w = f"({w} - {spec.input('u4', spec.some(['n', 'g'], 0.8))})"
+        scale = spec.input(random.choice([half, "f32", "f8e8m0"]), spec.some(["n", "g"], 0.8))
+        return f"matmul({x}, {cast}({w} * {scale}) over g, i)"
+
+    return _finish(spec, " * ".join(product() for _ in range(count)), ["m", "n"], False)
+
+
+def gated_quantised(random):
+    return quantised_matmul(random, count=2)
 
 
 def plain_matmul(random):
@@ -403,7 +412,7 @@ KINDS = {
     "weighted": [weighted_sums],
     "strips": [wide_weighted_sums],
     "contraction": [matmul, plain_matmul, quantised_matmul, grouped_matmul, convolution],
-    "gated": [gated_matmul],
+    "gated": [gated_matmul, gated_quantised],
     "spanning rows": [matmul_and_reduction],
     "whole rows": [matmul_and_norm],
     "scatter": [scatter],

@@ -1,7 +1,7 @@
 """The engines' terms and the fitted weights are held to each other, since nothing else would show a renamed one."""
 
 import pytest
-from support import ROOT, region_of
+from support import ROOT, choices, region_of
 
 from kgen.engines import cost
 from kgen.engines.pins import pinned
@@ -22,6 +22,7 @@ kernel doubles { a: f64[m, k]; b: f64[n, k]; out y: f64[m, n] = matmul(a, b); si
 kernel gated_widened {
   a: f16[m, k]; b: u4[n, k]; c: u4[n, k]; out y: f16[m, n] = matmul(a, b) * matmul(a, c); size m=64, n=4096, k=4096
 }
+kernel few_rows { a: f16[m, k]; b: u4[n, k]; out y: f16[m, n] = matmul(a, b); size m=1, n=16, k=65536 }
 kernel gathered {
   x: f16[s, k]; row: s32[t]; w: f16[e, n, k]; ends: s32[e]; size s=64, t=512, e=8, n=512, k=512
   out y: f16[t, n] = matmul(x[s=row], w[e=segment(ends over e to t)] over k)
@@ -65,3 +66,29 @@ def test_an_sm_holds_what_its_chip_allows(names, threads, blocks):
     for name in names.split():
         assert cost.resident_blocks(TARGETS[name], 256, 0, 32) == threads // 256
         assert cost.resident_blocks(TARGETS[name], 32, 0, 32) == blocks
+
+
+def entries(text):
+    ((_, choice),) = choices(text)
+    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
+
+
+def test_a_normalised_concat_is_packed_for_a_product():
+    assert entries("""kernel dense_layer {
+      a: bf16[m, i]; b: bf16[m, j]; c: bf16[m, j]; mean: bf16[k]; var: bf16[k]; w: bf16[n, k]
+      let x = bf16(relu((concat(a, b, c over i, j, j to k) - mean) * rsqrt(var + 1e-5)))
+      out y: bf16[m, n] = matmul(x, w); size m=50176, n=128, i=128, j=32
+    }""") == ["pack_a", "wgmma"]
+
+
+def test_queries_that_take_much_work_are_stored_before_a_long_attention():
+    assert entries("""kernel partly_rotary {
+      qkv: bf16[b, i, h, c]; k: bf16[b, j, h, f]; v: bf16[b, j, h, e]; cos: bf16[i, r]; sin: bf16[i, r]; kept: s64[b, j]
+      let q = qkv[c=index(e)]
+      let first = q[e=index(r)]
+      let turned = concat(bf16(-first[r=index(s) + 12]), first[r=index(s)] over s, s to r)
+      let whole = concat(bf16(first * cos + turned * sin), q[e=index(t) + 24] over r, t to f)
+      let weights = softmax(matmul(whole, k over f) over j where index(j) <= index(i) and bool(kept))
+      out y: bf16[b, i, h, e] = matmul(bf16(weights), v over j)
+      size b=8, h=64, i=384, j=384, c=288, e=96, s=12, t=72
+    }""") == ["elementwise", "survey", "flash"]

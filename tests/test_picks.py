@@ -134,6 +134,23 @@ def test_concat(device, i, j):
     assert (run(device, body, a=a, b=b)[0] == np.hstack([a, b, a * 2])).all()
 
 
+@pytest.mark.parametrize(("dtype", "i"), [("bf16", 16), ("f64", 3), ("s8", 0), ("bool", 5)])
+def test_the_pieces_of_a_concat_are_joined_with_no_choice(device, dtype, i):
+    a, b = (whole(4, size) if dtype != "bool" else whole(4, size) > 0 for size in (i, 8))
+    body = f"a: {dtype}[m, i]; b: {dtype}[m, j]; out y: {dtype}[m, n] = concat(b, a, b over j, i, j to n)"
+    y, choice = run(device, f"{body}; size m=4, i={i}, j=8", a=a, b=b)
+    assert (y == np.hstack([b, a, b])).all()
+    assert not i or "op_where" not in choice.instance.body
+
+
+@pytest.mark.parametrize(("end", "start"), [(6, 6), (5, 6), (6, 4), (4, 4), (8, 8)])
+def test_a_choice_between_slices_that_overlap_or_leave_a_gap(device, end, start):
+    a, b, at = whole(6) + 9, whole(6) - 9, np.arange(12)
+    value = f"where(index(n) < {end}, a[i=index(n)], b[i=index(n) - {start}])"
+    y, _ = run(device, f"a: f32[i]; b: f32[i]; out y: f32[n] = {value}; size i=6, n=12", a=a, b=b)
+    assert (y == np.where(at < end, taken(a, at), taken(b, at - start))).all()
+
+
 def test_a_max_pool_of_negative_data(device):
     x = whole(2, 7, 8, 8) - 9
     body = """x: f16[n, h, w, c]; out y: f16[n, p, q, c] = max(window(x, -inf over h, w to p, q, r, s) over r, s)

@@ -5,7 +5,7 @@ import random
 import pytest
 import support
 from random_graphs import graph
-from random_kernels import KINDS, mixed_convolution, mixed_matmul
+from random_kernels import KINDS, mixed_convolution, mixed_matmul, quantised_matmul
 
 from kgen.check.edges import edge_sizes, reduced_sizes
 from kgen.check.validate import validate
@@ -21,7 +21,7 @@ from kgen.toolchain.binary import compile_instance
 
 _TARGETS = ["sm_90a"] * 6 + ["sm_80", "sm_89", "gfx942", "gfx1100", "gfx1201"]
 _ONLY_ON = {"mfma": ["gfx942", "gfx950"], "wmma": ["gfx1100", "gfx1201"]}
-_ONLY_ON |= dict.fromkeys(("wgmma", "flash", "weighted"), ("sm_90a",))
+_ONLY_ON |= dict.fromkeys(("wgmma", "direct_mma", "flash", "weighted"), ("sm_90a",))
 _ONLY_ON |= dict.fromkeys(("mma", "patch"), ("sm_80", "sm_89", "sm_90a"))
 _PATIENCE = 3000  # draws, nearly all of which an engine refuses at once
 
@@ -144,8 +144,9 @@ def test_random_kernels_reach_every_knob(device, shape, engine):
 @pytest.mark.parametrize("engine", [engine.name for engine in SHAPES["contraction"].engines])
 def test_any_types_and_casts_multiply(device, engine, seed):
     draw = drawn_for("types", engine, seed)
+    kinds = [mixed_matmul, quantised_matmul if engine == "direct_mma" else mixed_convolution]
     for _ in range(_PATIENCE):
-        case = Case(draw, draw.choice([mixed_matmul, mixed_convolution]), _ONLY_ON.get(engine, _TARGETS), device)
+        case = Case(draw, draw.choice(kinds), _ONLY_ON.get(engine, _TARGETS), device)
         if found := case.part_with("contraction", {"engine": engine}):
             return case.check(found[0], [found[1]])
     pytest.fail("no kernel reached it")

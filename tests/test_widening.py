@@ -48,6 +48,42 @@ def test_weights_are_widened_in_the_loop(device, half, tensors, weights, tile):
     assert launches(choice) == ["wgmma"]
 
 
+@pytest.mark.parametrize(
+    ("half", "tensors", "weights", "schedule"),
+    [
+        ("bf16", f"w: u4[n, (kg, ki)]; {GROUPED}", "T((w - zero) * scale)", "tile=1x32x512, warps=2, split=1"),
+        ("f16", "w: f4e2m1[n, (kg, ki)]; scale: f8e8m0[n, kg]", "T(w * scale)", "tile=4x16x128, warps=1, split=2"),
+        ("bf16", "w: s8[n, (kg, ki)]; scale: T[n]", "T(w * scale)", "tile=16x16x192, warps=3, split=1"),
+        ("f16", "w: f8e4m3[n, (kg, ki)]", "w", "tile=8x64x128, warps=1, split=3, cluster=1"),
+        ("f16", "w: u4[n, (kg, ki)]; low: T[n, kg]", "T(2 / (w * w + 1) + low)", "tile=8x16x256, warps=2, split=1"),
+        ("bf16", "w: u4[n, (kg, ki)]; book: f32[z=16]; scale: f32[kg, n]", "T(book[z=w] * scale)", "split=1"),
+    ],
+)
+def test_threads_read_and_widen_the_weights_of_a_few_rows(device, half, tensors, weights, schedule):
+    text = linear(half, f"{tensors}; bias: f32[n]", f"matmul(x, {weights}) + bias", schedule, "m=5, n=41, kg=9, ki=64")
+    (choice,) = check(device, text.replace("wgmma", "direct_mma"), edges=weights == "w")
+    assert launches(choice)[0] == "direct_mma"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "w: u4[b, n, (kg, ki)]; s: f16[b, n, kg]; out y: f32[b, n, m] = matmul(f16(w * s), x)",
+        "w: s4[n, (kg, ki)]; u: u4[n, (kg, ki)]; s: f16[n, kg]\n"
+        "out y: f16[b, m, n] = silu(matmul(x, f16(w * s))) * matmul(x, f16((u - 8) * s))",
+        "w: s32[(kg, kw=2), n]; s: f16[kg, n]\n"
+        "out y: f16[b, m, n] = matmul(x, f16(bit_and(shift_right(w, 4 * index(k0)), 15) * s))",
+    ],
+    ids=["turned", "gated", "words"],
+)
+def test_other_forms_whose_threads_widen_their_own_weights(device, body):
+    k = "kw=2, k0=8" if "k0" in body else "ki=16"
+    schedule = "engine=direct_mma, tile=2x32x256, warps=2, split=1" + ", fuse=yes" * ("silu" in body)
+    text = f"kernel k {{ x: f16[b, m, (kg, {k})]; {body}; size b=2, m=3, n=36, kg=22; schedule {schedule} }}"
+    (choice,) = check(device, text, edges=False)
+    assert launches(choice) == ["direct_mma"]
+
+
 @pytest.mark.parametrize("rows", [1, 7])
 def test_a_few_rows_take_the_narrowest_instruction(device, rows):
     value, size = "matmul(x, T((w - zero) * scale))", f"m={rows}, n=96, kg=4, ki=64"
@@ -149,6 +185,14 @@ def test_wide_offsets_a_batch_and_a_sum_past_the_range_of_f16(device):
     scale = np.arange(2 * 6 * 64).reshape(2, 6, 64) % 7 + 1
     y = compute(device, problem, choice, x=np.full((2, 8, 6, 32), 8), w=np.full((2, 64, 6, 32), 255), scale=scale)["y"]
     np.testing.assert_allclose(y, (8 * 255 * 32e-4 * scale.sum(1))[:, None].repeat(8, 1), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("rows", "engine"), [(1, "direct_mma"), (64, "wgmma")])
+def test_the_rows_decide_the_engine(rows, engine):
+    value, size = "matmul(x, T((w - zero) * scale))", f"m={rows}, n=5120, kg=40, ki=128"
+    text = linear("bf16", f"w: u4[n, (kg, ki)]; {GROUPED}", value, "", size).replace("schedule engine=wgmma, ", "")
+    ((_, choice),) = choices(text)
+    assert launches(choice)[0] == engine
 
 
 def test_no_plan_of_the_checkpoints_copies_an_operand():

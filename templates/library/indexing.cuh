@@ -36,6 +36,14 @@ template <int... PLACES, class T, int N> INLINE auto arranged(Vec<T, N> x) {
 
 template <class T> INLINE T op_select(bool c, T x, T y) { return c ? x : y; }
 
+// One of the two is all zero bits.
+template <class T> INLINE T op_join(T x, T y) {
+  using Bytes = Vec<u8, sizeof(T)>;
+  Bytes joined = bit_cast<Bytes>(x);
+  UNROLL for (int i = 0; i < int(sizeof(T)) / Bytes::PER_WORD; ++i) joined.words[i] |= bit_cast<Bytes>(y).words[i];
+  return bit_cast<T>(joined);
+}
+
 template <int N, class T, class Stride> INLINE Vec<T, N> gather(const T* first, Stride stride) {
   Vec<T, N> y = {};
   UNROLL for (int i = 0; i < N; ++i) y.set(i, load<1>(first + i * stride)[0]);

@@ -9,7 +9,7 @@ from kgen.emit.params import Params
 from kgen.model.graph import Apply, Cast, Const, Extent, Node, Param, walk
 from kgen.normal.precision import holders
 from kgen.tables.dtypes import BOOL, F32, F64, S32, S64, DType
-from kgen.tables.functions import Function
+from kgen.tables.functions import JOIN, Function
 
 _LONGEST_INLINE = 72
 # `library/indexing.cuh` defines it, for values that have no arithmetic.
@@ -57,6 +57,7 @@ def scalar_code(
 def vector_code(results: Mapping[str, Node], vectors: Mapping[Node, str], width: int, params: Params) -> list[str]:
     """Statements that declare each result as a `Vec` of `width` elements. `vectors` names the leaves' own `Vec`s."""
     before, after = [], []
+    vectors, joins = _joined(results, vectors)
     computed: dict[str, Node] = {}
     for name, result in results.items():
         node = _moved(result, vectors)
@@ -73,7 +74,17 @@ def vector_code(results: Mapping[str, Node], vectors: Mapping[Node, str], width:
         lines += [f"{name}.set(i, {value});" for name, value in zip(computed, values, strict=True)]
         before = [f"Vec<{node.dtype}, {width}> {name} = {{}};" for name, node in computed.items()]
         before += [f"UNROLL for (int i = 0; i < {width}; ++i) {{", *(f"  {line}" for line in lines), "}"]
-    return before + after
+    return joins + before + after
+
+
+def _joined(results: Mapping[str, Node], vectors: Mapping[Node, str]) -> tuple[dict[Node, str], list[str]]:
+    """Pieces are joined a whole `Vec` at a time. Returns the `Vec`s with those, and the statements that make them."""
+    found, lines = dict(vectors), list[str]()
+    for node in walk(results.values(), stop=vectors.__contains__):
+        if isinstance(node, Apply) and node.function is JOIN and node not in found and found.keys() >= {*node.args}:
+            found[node] = f"{next(iter(results))}_joined{len(lines)}"
+            lines.append(f"const auto {found[node]} = {JOIN.c_name}({', '.join(found[x] for x in node.args)});")
+    return found, lines
 
 
 def _moved(result: Node, vectors: Mapping[Node, str]) -> Node:

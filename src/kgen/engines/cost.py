@@ -19,6 +19,7 @@ L2_BYTES = 50e6
 DEFAULT_SHARPNESS = 3.0  # the norm that joins the bounds: 1 would add them, infinity would take the largest
 # By model, the terms that no timing has reached. They keep the engine's own guess; any other term needs a weight.
 UNFITTED = {
+    "direct_mma": ("combine", "combine_bytes", "combine_parts"),
     "reduce_across": ("cluster", "cluster_blocks", "cluster_pauses", "cluster_rereads"),
 }
 _RESERVED_SHARED_BYTES = 1024

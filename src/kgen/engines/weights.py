@@ -23,6 +23,17 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "waves_bound": 0.0426,
         "widening": 0.276,
     },
+    "direct_mma": {
+        "cluster": 1.35,
+        "few_warps": 1.06,
+        "issue_bound": 0.854,
+        "latency_bound": 1.11,
+        "launch": 0.851,
+        "lines": 0.935,
+        "memory_bound": 0.638,
+        "sharpness": 1.94,
+        "staged": 2.18,
+    },
     "elementwise": {
         "block_size": 0.94,
         "blocks_bound": 1.23,

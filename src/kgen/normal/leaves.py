@@ -1,6 +1,7 @@
 """Gives each leaf of a region's graph its access: loads, positions, and picks, which become loads."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from kgen.normal.loops import NO_BUFFER, Access, Affine, Dimensions, Lookup, den
 from kgen.normal.precision import holders, narrowed_integers
 from kgen.symbolic import ONE, ZERO, Int, Values, lift, var
 from kgen.tables.dtypes import S32, S64
+from kgen.tables.functions import JOIN
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def addressed(
     def rule(node: Node) -> Node:
         if isinstance(node, Pick):
             return finder.loaded(node)
-        return finder.with_constants(finder.filled(node) if fills else node)
+        return finder.with_constants(finder.joined(finder.filled(node) if fills else node))
 
     results = finder.narrowed(rewrite(roots, rule))
     return Addressed(results, finder.leaves(results), tuple(finder.conditions))
@@ -50,6 +52,7 @@ class _Finder:
         self._leaders = {dim: size.name for dim, size in program.derived.items() if size.op == "var"}
         self._picks = dict(given)
         self._inside_tests: dict[Node, set[Node]] = {}  # that say, all together, that a pick finds its element
+        self._joins: dict[Node, Node] = {}  # each with its first piece
         self.conditions = list(dimensions.conditions)
 
     def _assume(self, conditions: Sequence[Int]) -> bool:
@@ -126,6 +129,36 @@ class _Finder:
         if tests != self._inside_tests.get(leaf):
             return node
         return cast(self._leaf(leaf, replace(self._picks[leaf], fill=fill.value)), node.dtype)
+
+    def joined(self, node: Node) -> Node:
+        """The pieces of a concat are zeros outside themselves, so their bits can be merged with no test."""
+        if isinstance(node, Cast) and (join := uncast(node.args[0])) in self._joins and join.dtype == node.dtype:
+            return join
+        if not isinstance(node, Apply) or node.function.name != "where":
+            return node
+        test, piece, rest = map(uncast, node.args)
+        are_pieces = piece in self._picks and piece.dtype == rest.dtype and not piece.dtype.is_packed
+        if not (are_pieces and isinstance(test, Apply) and test.function.name == "<"):
+            return node
+        at, end = map(self._affine, test.args)
+        if not (at and end):
+            return node
+        past = at + end * lift(-1)
+        ends = (x.affine + Affine({}, x.limit * -1) for x in self._zero_outside(piece) if x.affine)
+        starts = (x.affine for x in self._zero_outside(self._joins.get(rest, rest)) if x.affine)
+        if not all(any(self._are_equal(x, past) for x in some) for some in (ends, starts)):
+            return node
+        self._joins[join := Apply(piece.dtype, node.dims, (piece, rest), JOIN)] = piece
+        return cast(join, node.dtype)
+
+    def _zero_outside(self, leaf: Node) -> tuple[Lookup, ...]:
+        """Its look-up, if it has just one."""
+        access = self._picks.get(leaf)
+        is_zero = access and not access.fill and math.copysign(1, access.fill) > 0
+        return access.lookups if access and is_zero and len(access.lookups) == 1 else ()
+
+    def _are_equal(self, x: Affine, y: Affine) -> bool:
+        return dict(x.coefficients) == dict(y.coefficients) and self._assume([x.constant.equals(y.constant)])
 
     def _inside(self, position: Affine, limit: Int) -> list[Int]:
         least = most = position.constant

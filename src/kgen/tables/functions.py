@@ -42,8 +42,12 @@ class Function:
 _SPELLED = {"//": "floor_divide", "%": "remainder"}
 
 
+# Of two values, one of which is all zero bits. It is kgen's own, and `library/indexing.cuh` defines it.
+JOIN = Function("join", "x y", "x | y", lambda xp, x, y: xp.where(x == 0, y, x), "any", selects=True)
+
+
 def _function(name: str) -> Function:
-    return FUNCTIONS[name]
+    return JOIN if name == JOIN.name else FUNCTIONS[name]
 
 
 def _divided(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:

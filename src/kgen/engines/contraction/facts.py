@@ -14,12 +14,14 @@ from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, format_extents, innermost
 from kgen.plan import Tiling
 from kgen.symbolic import ONE, Int, Values, ceil_div
+from kgen.tables.functions import JOIN
 from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
 _FEW_PHASES = 8
 _NEAR_STRIDE = 4
 _FOUR_BIT_FLOAT_OPS = 16  # to widen one alone
+_PIECE_OPS = 11  # to load one more piece of a concat, and join it
 _EXP_OPS = 3  # beyond a simple instruction: the special function unit is slower
 
 
@@ -34,7 +36,7 @@ class Layout:
     total_bytes: float
     address_ops: int = 0  # about how many instructions a load spends on splitting its indices and testing its guards
     pitch_bytes: int = 0  # from one run along that loop to the next
-    value_ops: int = 0  # about how many instructions work one element out, if it is quantised
+    value_ops: int = 0  # about how many instructions work one element out, if it has several loads
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,12 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     total_bytes = _bytes(operand.accesses, request.values)
     if main is None:
         return Layout(k_major, along, width, 0, total_bytes)
+    nodes = walk([operand.value])
     splits = len(rows[1:]) + len(k[1:]) if main.guards or len(k) > 1 else 0
-    address_ops = 6 * splits + 8 * len(main.guards)
+    steps = [node for node in nodes if not (isinstance(node, Apply) and node.function is JOIN)]
+    address_ops = 6 * splits + 8 * len(main.guards) + _PIECE_OPS * (len(nodes) - len(steps))
     pitch_bytes = main.stride(innermost(rows if k_major else k))(request.values) * main.dtype.bits // 8
-    value_ops = sum(map(_ops, walk([operand.value]))) if main.dtype.bits <= 8 and len(operand.loads) > 1 else 0
+    value_ops = sum(map(_ops, steps)) if len(operand.loads) > 1 else 0
     value_ops += _FOUR_BIT_FLOAT_OPS * (main.dtype.is_float and main.dtype.is_packed)
     return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, address_ops, pitch_bytes, value_ops)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kgen.engines.contraction import direct, folding, tiled, two_steps
+from kgen.engines.contraction import direct, direct_mma, folding, tiled, two_steps
 from kgen.engines.contraction.claims import gated_claims, plain_claims
 from kgen.engines.contraction.facts import signature
 from kgen.engines.contraction.narrow import patch, stencil
@@ -44,7 +44,7 @@ def _gated(engine: Engine) -> Engine:
     return replace(engine, propose=propose)
 
 
-_MATMUL = (wgmma.ENGINE, *tiled.ENGINES, _ungrouped(direct.ENGINE))
+_MATMUL = (wgmma.ENGINE, *tiled.ENGINES, _ungrouped(direct.ENGINE), _ungrouped(direct_mma.ENGINE))
 _ONE_STEP = (*_MATMUL, _ungrouped(stencil.ENGINE), _ungrouped(patch.ENGINE))
 _ENGINES = (*_ONE_STEP, *two_steps.engines(Shape("contraction", _normalise, signature, _ONE_STEP)))
 SHAPES = (

@@ -268,14 +268,14 @@ def _terms(facts: Facts, blocking: _Blocking, stages: int, split: Split, tiles: 
         fragments = (m / multiplier.granule[0] + n / multiplier.granule[1]) * k / 4
         multiplying = m * n * k / target.lanes + fragments
     loading = sum(x.loads * (5 if x.copied else 7) for x in operands)
-    addressing = blocking.a.loads * facts.a.address_ops + blocking.b.loads * facts.b.address_ops
+    laid = ((blocking.a, facts.a), (blocking.b, facts.b))
+    addressing = sum(x.loads * (lies.address_ops + x.width * lies.value_ops) for x, lies in laid)
     pieces = block_m * block_n / blocking.threads / split.cluster
     ending = m * n / target.lanes + pieces * (facts.epilogue_ops + (12 + blocking.warps[2]) / facts.out_width) + 80
     ahead = max(1, stages - 1) if all(x.copied for x in operands) else 1
     read = facts.tile_bytes(block_m, block_n) * tiles
     sides = ((multiplier.form.a, block_m), (multiplier.form.b, block_n))
     converted = sum(rows * block_k for operand, rows in sides if operand.plain is None)
-    laid = ((blocking.a, facts.a), (blocking.b, facts.b))
     per_cycle, ending_us = per_sm / cost.CYCLES_PER_US, ending * max(1, warps / 4) / cost.CYCLES_PER_US
     address_ops = facts.a.address_ops + facts.b.address_ops
     multiply_us = per_cycle * steps * block_m * block_n * block_k / multiplier.macs_per_cycle

@@ -69,7 +69,7 @@ class Expression:
 
 @dataclass(frozen=True)
 class Decoder:
-    """What `contraction/wgmma/transforms/widened.j2` spells out for one operand."""
+    """What `contraction/wgmma/decoder.j2` spells out for one operand."""
 
     fetch: Fetch
     members: list[str]  # of what is worked out once for a run

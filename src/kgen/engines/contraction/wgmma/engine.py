@@ -224,7 +224,7 @@ def _copies_weights(form: Contraction, request: Request) -> bool:
 
     read = [x for load in weights.loads.values() for x in load.nested if not x.counts]
     bits = [min(elements(x), x.span(request.values)) * x.dtype.bits for x in read]
-    return bool(bits) and max(bits) < elements(*weights.loads.values()) * weights.dtype.bits
+    return bool(bits) and sum(bits) < elements(*weights.loads.values()) * weights.dtype.bits
 
 
 def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Rejection]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from kgen.emit.addressing import Indices
 from kgen.emit.params import Params
 from kgen.engines.contraction.wgmma.feeds import batch_coordinates
 from kgen.engines.draft import Draft
@@ -15,6 +16,15 @@ from kgen.symbolic import ONE, Int, Values, ceil_div, lift
 from kgen.tables.dtypes import S32, U8
 
 _SHUFFLED_ROWS = 8
+
+
+@dataclass(frozen=True)
+class RawAddress:
+    """The C++ of a thread's own address of the element `along` a `line` of a `batch`."""
+
+    declarations: list[str]
+    address: str
+    word_pitch: str | None  # from one of a row's words to the next, unless they are neighbours
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,17 @@ class RawFeed:
             for x in (slot, replace(slot, only_to_l2=True))
         )
         return TmaLoad(slot, name, lines + loads, prefetches=lines + prefetches)
+
+    def addressed(self, draft: Draft, params: Params, name: str) -> RawAddress:
+        """For a kernel that reads it with no TMA."""
+        draft.require([*self.conditions, *map_conditions(self.access, self.axes)])
+        indices = Indices(params, {"batch": self.batch, "line": self.axes[1], "along": self.axes[0]})
+        address, pitch = indices.address(name, self.access), self.access.stride(innermost(self.axes[1]))
+        return RawAddress(
+            indices.declarations([self.access]),
+            f"({address}).byte" if self.access.dtype.is_packed else address,
+            None if self.k_major else params.offset(f"{name}_words", pitch * self.bits // 32),
+        )
 
 
 def raw_feed(access: Access, groups: tuple[Group, Group, Group], holds: Assume, values: Values) -> RawFeed | None:

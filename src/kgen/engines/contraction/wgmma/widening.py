@@ -42,38 +42,48 @@ class Widening:
     halves: tuple[_Half, ...]
     run: int
 
+    @property
+    def feed(self) -> RawFeed:
+        return self.halves[0].feed
+
     def _batch(self, blocks: int, block_k: int) -> int:
         return min(4 if blocks * len(self.halves) == 1 else 2, block_k // INSTRUCTION_K // _SETS)
 
-    def _factor_loads(self, block_k: int) -> int:
+    def factor_loads(self, block_k: int) -> int:
         """For one row in one step."""
         return sum(len(half.factors.loads) for half in self.halves) * max(1, block_k // self.run)
 
     def registers(self, blocks: int, block_k: int) -> int:
         """A thread's. It has two rows of each block, and their factors for this step and the next."""
         fragments = _SETS * self._batch(blocks, block_k) * _FRAGMENT_REGISTERS * len(self.halves)
-        return blocks * (fragments + 4 * self._factor_loads(block_k))
+        return blocks * (fragments + 4 * self.factor_loads(block_k))
 
     def instructions(self, block_k: int) -> float:
         """For each row of a step, in all four threads that hold it."""
-        return block_k * sum(half.expression.instructions for half in self.halves) + 16 * self._factor_loads(block_k)
+        return block_k * sum(half.expression.instructions for half in self.halves) + 16 * self.factor_loads(block_k)
 
     def lower(self, draft: Draft, params: Params, blocks: int, block_k: int, parts: int) -> WideningCode:
-        form, run, k = self.form, min(self.run, block_k), extent_of(self.form.k)
+        run, k = min(self.run, block_k), extent_of(self.form.k)
         is_whole = draft.assume([k.multiple_of(block_k * parts)])
         # A run that passes the end of k is left out whole, so none may straddle it.
         while not is_whole and run > INSTRUCTION_K and not draft.assume([k.multiple_of(run)]):
             run //= 2
         draft.require([k.multiple_of(run)])
-        groups, decoders = {"batch": form.batch, "m": form.m, "k": form.k}, []
-        feed = self.halves[0].feed
-        pairs_are_bytes = feed.bits == 4 and feed.along != "rows"
+        pairs_are_bytes = self.feed.bits == 4 and self.feed.along != "rows"
         odd_at = 20 if pairs_are_bytes and all(half.expression.takes_high_nibbles for half in self.halves) else 16
-        for name, half in zip(("a", "twin"), self.halves, strict=False):
-            fetch = fetch_of(draft, params, name, half.factors.loads, groups, run, block_k // run)
-            decoders.append(decoder(half.expression, fetch, params, odd_at))
+        decoders = self.decoders(draft, params, ("a", "m"), run, block_k // run, odd_at)
         end = None if is_whole else params.count("k", k)
-        return WideningCode(feed, decoders, odd_at, run, self._batch(blocks, block_k), end)
+        return WideningCode(self.feed, decoders, odd_at, run, self._batch(blocks, block_k), end)
+
+    def decoders(
+        self, draft: Draft, params: Params, names: tuple[str, str], run: int, runs: int, odd_at: int
+    ) -> list[Decoder]:
+        """`names` are what the kernel calls the operand and its rows. It reads the factors of so many runs at once."""
+        groups, found = {"batch": self.form.batch, names[1]: self.form.m, "k": self.form.k}, []
+        for name, half in zip((names[0], "twin"), self.halves, strict=False):
+            fetch = fetch_of(draft, params, name, half.factors.loads, groups, run, runs)
+            found.append(decoder(half.expression, fetch, params, odd_at))
+        return found
 
 
 def _is_book(access: Access) -> bool:
