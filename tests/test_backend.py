@@ -151,6 +151,24 @@ def test_a_mask_is_worked_out_in_each_attention_and_never_stored(monkeypatch):
     assert [(len(x.inputs), len(x.outputs)) for x in stretches] == [(3, 1)] * 3
 
 
+@pytest.mark.parametrize("documents", [1, 2])
+def test_a_mask_of_documents_is_dropped_if_the_model_counts_just_one(monkeypatch, documents):
+    def layer(q, k, v):
+        at = torch.arange(520)
+        positions = at % (520 // documents)
+        document = (positions.diff(prepend=positions[:1] - 1) != 1).cumsum(0)
+        keep = (at[None] <= at[:, None]) & (document[None] == document[:, None])
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, keep)
+
+    calls = []
+    monkeypatch.setattr(building.Builder, "built", lambda _, x, device: calls.extend(x) or (x, by_the_reference(x)))
+    inputs = [torch.randn(1, 1, 520, 4, requires_grad=True) for _ in "qkv"]
+    for pair in zip(*(torch.autograd.grad(f(*inputs).sum(), inputs) for f in (compiled(layer), layer)), strict=True):
+        assert_near(*pair)
+    tests = {node.target for step in calls for node in step.operators}
+    assert (torch.ops.aten.eq.Tensor in tests) == (documents > 1)
+
+
 def test_a_formula_in_16_bits_is_rounded_once():
     def gelu(x):
         return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * torch.pow(x, 3.0))))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from kgen.aten.constants import fold_uniform_values
 from kgen.aten.kernels import Stretch, stretch_of
 from kgen.aten.lowering import FxNode, Lowering, is_plain, is_pure, is_symbolic, is_view, maker, readers, results_of
 from kgen.aten.masks import is_in_mask, repeat_masks
@@ -88,6 +89,7 @@ def _tidy(graph: Any) -> None:
         # The decompositions of GroupNorm and of a global pool reshape with it.
         if _only_reshapes(node.args[0].meta["val"], node.meta["val"]) and graph.output_node() not in node.users:
             node.target, node.args, node.kwargs = torch.ops.aten.view.default, node.args[:2], {}
+    fold_uniform_values(graph)
     repeat_masks(graph)
     for node in reversed(graph.nodes):
         if not node.users and row_of(node.target):

@@ -30,6 +30,12 @@ def is_in_mask(node: FxNode) -> bool:
     return _IS_COPY in node.meta
 
 
+def is_whole(node: FxNode) -> bool:
+    """Whether it gives whole numbers or bools."""
+    value = node.meta.get("val")
+    return is_plain(value, getattr(value, "device", None)) and not value.is_floating_point()
+
+
 def never_save_masks(joint: Any) -> None:
     """The backward pass then has the arithmetic too."""
     for _, _, sources in _masks(joint):
@@ -49,9 +55,8 @@ def _sources(mask: FxNode) -> set[FxNode]:
     found, pending = set[FxNode](), [mask]
     while pending and len(found) <= _MOST_COPIED:
         node = pending.pop()
-        row, value = row_of(node.target), node.meta.get("val")
-        is_whole = is_plain(value, getattr(value, "device", None)) and not value.is_floating_point()
-        if row and row not in COLLECTIVE_ROWS and is_whole and node not in found:
+        row = row_of(node.target)
+        if row and row not in COLLECTIVE_ROWS and is_whole(node) and node not in found:
             found.add(node)
             pending += node.all_input_nodes
     return found

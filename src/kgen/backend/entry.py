@@ -14,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from kgen.aten.attending import keep_attention_whole
+from kgen.aten.constants import fold_uniform_values
 from kgen.aten.cutting import Fallback, Step, device_of, steps_of
 from kgen.aten.kernels import Stretch
 from kgen.aten.lowering import is_symbolic, specialised
@@ -55,6 +56,7 @@ def compile_graph(
 
 
 def _partitioned(joint: Any, *args: Any, **keywords: Any) -> Any:
+    fold_uniform_values(joint.graph)
     never_save_masks(joint.graph)
     return min_cut_rematerialization_partition(joint, *args, **keywords)
 
