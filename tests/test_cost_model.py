@@ -81,6 +81,15 @@ def test_a_normalised_concat_is_packed_for_a_product():
     }""") == ["pack_a", "wgmma"]
 
 
+def test_only_the_rows_that_are_picked_from_a_table_count():
+    text = """kernel residual {{
+      x: bf16[t, k]; w: bf16[n, k]; table: bf16[v, n]; ids: s32[t]
+      out y: bf16[t, n] = table[v=ids] + matmul(x, w); size t=512, n=2048, k=2048, v={}
+    }}"""
+    ((_, small),), ((_, large),) = (choices(text.format(rows)) for rows in (512, 128256))
+    assert small.estimate_us == large.estimate_us
+
+
 def test_queries_that_take_much_work_are_stored_before_a_long_attention():
     assert entries("""kernel partly_rotary {
       qkv: bf16[b, i, h, c]; k: bf16[b, j, h, f]; v: bf16[b, j, h, e]; cos: bf16[i, r]; sin: bf16[i, r]; kept: s64[b, j]

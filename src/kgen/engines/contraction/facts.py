@@ -98,7 +98,7 @@ def facts_of(form: Contraction, request: Request) -> Facts:
         layout(form.a, form.m),
         layout(form.b, form.n),
         _out_width(form, request),
-        _bytes(epilogue.accesses, values),
+        _touched_bytes(epilogue.accesses, values),
         _folding_ops(form) if epilogue.row_folds else sum(map(_ops, epilogue.nodes)),
         spread,
     )
@@ -135,7 +135,7 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
         k_major = not 1 < by_row <= _NEAR_STRIDE < by_k
     along = innermost(k if k_major else rows)
     width = min(widest_run(request.holds, x.main, x.loads.values(), along) for x in operand.halves)
-    total_bytes = _bytes(operand.accesses, request.values)
+    total_bytes = _touched_bytes(operand.accesses, request.values)
     if main is None:
         return Layout(k_major, along, width, 0, total_bytes)
     nodes = walk([operand.value])
@@ -150,6 +150,12 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
 
 def _bytes(accesses: Iterable[Access], values: Values) -> float:
     return sum(access.span(values) * access.dtype.bits / 8 for access in accesses)
+
+
+def _touched_bytes(accesses: Iterable[Access], values: Values) -> float:
+    """Of a table that is looked up in, such as an embedding, most may never be read."""
+    reads = ((x, extent_of(tuple(x.offset.coefficients))(values) if x.lookups else math.inf) for x in accesses)
+    return sum(min(count, x.span(values)) * x.dtype.bits / 8 for x, count in reads)
 
 
 def _folding_ops(form: Contraction) -> int:
