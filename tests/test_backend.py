@@ -151,6 +151,21 @@ def test_a_mask_is_worked_out_in_each_attention_and_never_stored(monkeypatch):
     assert [(len(x.inputs), len(x.outputs)) for x in stretches] == [(3, 1)] * 3
 
 
+def test_a_bias_from_a_table_is_stored_and_the_mask_on_it_is_not(monkeypatch):
+    def layers(q, k, v, table, kept):
+        at = torch.arange(6)
+        bias, keep = table[(at[:, None] - at).abs()].permute(2, 0, 1), kept & (at[:, None] >= at)
+        for _ in range(2):
+            q = torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.where(keep, bias, -1e30)).atan()
+        return q
+
+    calls = spy(monkeypatch, building.Builder, "built")
+    inputs = *torch.randn(3, 1, 2, 6, 8), torch.randn(6, 2), torch.arange(6) != 3
+    assert_near(compiled(layers)(*inputs), layers(*inputs))
+    stored = [[x.shape for _, x in step.outputs] for step in calls[0][1] if isinstance(step, Stretch)]
+    assert stored == [[(6, 6, 2)], [(2, 6, 8)], [(2, 6, 8)]]
+
+
 @pytest.mark.parametrize("documents", [1, 2])
 def test_a_mask_of_documents_is_dropped_if_the_model_counts_just_one(monkeypatch, documents):
     def layer(q, k, v):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from kgen.aten.constants import fold_uniform_values
 from kgen.aten.kernels import Stretch, stretch_of
 from kgen.aten.lowering import FxNode, Lowering, is_plain, is_pure, is_symbolic, is_view, maker, readers, results_of
-from kgen.aten.masks import is_in_mask, repeat_masks
+from kgen.aten.masks import is_in_mask, repeat_masks, shared_biases
 from kgen.aten.operators import COLLECTIVE_ROWS, row_of
 from kgen.aten.placing import put_channels_last
 from kgen.aten.values import is_dense, require
@@ -56,12 +56,13 @@ def steps_of(graph: Any) -> list[Step]:
     calls = (node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem)
     refusals = {node: _refusal(node, device) for node in calls if not is_view(node)}
     put_channels_last({node: None for node, refusal in refusals.items() if refusal is None})
+    biases = shared_biases(graph)
     steps: list[Step] = []
     pending: dict[FxNode, None] = {}
     for node, refusal in refusals.items():
         if refusal is None:
             pending[node] = None
-            if _is_shared_concat(node):
+            if _is_shared_concat(node) or node in biases:
                 steps += _kernels(list(pending))
                 pending.clear()
             continue
