@@ -39,6 +39,10 @@ def choices(text, target="sm_90a"):
     ]
 
 
+def launches(choice):
+    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
+
+
 def region_of(problem):
     """Of a kernel that is one region."""
     (region,) = Search(problem.program, problem.sizes, target_named("sm_90a")).cover({}).regions

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ROOT, check, choices, compute
+from support import ROOT, check, choices, compute, launches
 
 from kgen.check.edges import reduced_sizes
 from kgen.check.validate import validate
@@ -31,10 +31,6 @@ def conv(direction, size, schedule="", layout="last", t="f16", out=None, rank=2)
     x, f, y = (text.format(**{key: ", ".join(dims[-rank:]) for key, dims in names.items()}) for text in LAYOUTS[layout])
     body = DIRECTIONS[direction].format(t=t, out=out or t, x=x, f=f, y=y)
     return f"kernel k {{ {body}; size {size}; {schedule and 'schedule ' + schedule} }}"
-
-
-def launches(choice):
-    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

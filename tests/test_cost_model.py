@@ -1,7 +1,7 @@
 """The engines' terms and the fitted weights are held to each other, since nothing else would show a renamed one."""
 
 import pytest
-from support import ROOT, choices, region_of
+from support import ROOT, choices, launches, region_of
 
 from kgen.engines import cost
 from kgen.engines.pins import pinned
@@ -70,7 +70,7 @@ def test_an_sm_holds_what_its_chip_allows(names, threads, blocks):
 
 def entries(text):
     ((_, choice),) = choices(text)
-    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
+    return launches(choice)
 
 
 def test_a_normalised_concat_is_packed_for_a_product():

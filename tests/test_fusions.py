@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import logsumexp
-from support import check, choices, compute
+from support import check, choices, compute, launches
 
 from kgen.errors import Unsupported
 from kgen.runtime.emulator import Emulator
@@ -18,10 +18,6 @@ SOFTMAX = f"{XW}; out y: f16[m, n] = softmax(z * 0.125 over n)"
 
 def kernel(body, size, knobs=""):
     return f"kernel k {{ {body}; size {size}; {f'schedule fuse=yes, {knobs}' if knobs else ''} }}"
-
-
-def entries(choice):
-    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
 
 
 GATED = {
@@ -47,7 +43,7 @@ GATED = {
 @pytest.mark.parametrize("name", GATED)
 def test_two_products_of_one_operand_are_one_pass(device, name):
     (choice,) = check(device, kernel(*GATED[name]), edges=name in ("one_wide_instruction", "one_row"))
-    assert [entry for entry in entries(choice) if not entry.startswith("pack")] == ["wgmma"]
+    assert [entry for entry in launches(choice) if not entry.startswith("pack")] == ["wgmma"]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +105,7 @@ WHOLE_ROWS = {
 @pytest.mark.parametrize("name", WHOLE_ROWS)
 def test_a_row_that_fits_a_tile_is_reduced_in_one_launch(device, name):
     (choice,) = check(device, kernel(*WHOLE_ROWS[name]), edges=name in ("softmax", "abreast"))
-    assert entries(choice) == ["wgmma"]
+    assert launches(choice) == ["wgmma"]
 
 
 SPANNING = {
@@ -125,13 +121,13 @@ SPANNING = {
 def test_a_row_that_spans_tiles_is_folded_by_tile(device, name):
     text = kernel(SPANNING[name], "m=70, n=72, k=32", "tile=64x32x32, stages=2")
     (choice,) = check(device, text, edges=name == "logsumexp")
-    assert entries(choice)[-2:] == ["wgmma", "reduce"]
+    assert launches(choice)[-2:] == ["wgmma", "reduce"]
     assert not any("n" in x.dims for part in choice.parts for x in part.region.program.outputs if x.name != "y")
 
 
 def test_a_loss_works_out_the_picked_logit_apart(device):
     (choice,) = check(device, kernel(LOSS, "m=130, n=4096, k=16", "tile=128x256x16"), edges=False)
-    assert entries(choice) == ["reduce", "wgmma", "reduce"]
+    assert launches(choice) == ["reduce", "wgmma", "reduce"]
 
 
 @pytest.mark.parametrize("size", ["m=0, n=8, k=8", "m=8, n=0, k=8", "m=8, n=8, k=0"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ROOT, check, choices, compute
+from support import ROOT, check, choices, compute, launches
 
 from kgen import Error
 from kgen.runtime.emulator import Emulator
@@ -20,10 +20,6 @@ def linear(half, tensors, value, schedule, size="m=9, n=160, kg=6, ki=64", x="[m
       {more}
     }}"""
     return text.replace("T[", f"{half}[").replace("T(", f"{half}(")
-
-
-def launches(choice):
-    return [launch.entry.removeprefix("kgen_") for launch in choice.plan.launches]
 
 
 @pytest.mark.parametrize(

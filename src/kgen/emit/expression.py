@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from kgen.emit.params import Params
-from kgen.model.graph import Apply, Cast, Const, Extent, Node, Param, walk
+from kgen.model.graph import Apply, Cast, Const, Extent, Node, Param, is_join, walk
 from kgen.normal.precision import holders
 from kgen.tables.dtypes import BOOL, F32, F64, S32, S64, DType
 from kgen.tables.functions import JOIN, Function
@@ -81,7 +81,7 @@ def _joined(results: Mapping[str, Node], vectors: Mapping[Node, str]) -> tuple[d
     """Pieces are joined a whole `Vec` at a time. Returns the `Vec`s with those, and the statements that make them."""
     found, lines = dict(vectors), list[str]()
     for node in walk(results.values(), stop=vectors.__contains__):
-        if isinstance(node, Apply) and node.function is JOIN and node not in found and found.keys() >= {*node.args}:
+        if is_join(node) and node not in found and found.keys() >= {*node.args}:
             found[node] = f"{next(iter(results))}_joined{len(lines)}"
             lines.append(f"const auto {found[node]} = {JOIN.c_name}({', '.join(found[x] for x in node.args)});")
     return found, lines

@@ -1,6 +1,5 @@
 """Writes loads and stores of several elements along one loop, as wide as each tensor allows."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -74,7 +73,7 @@ def _lookup_code(
     loads, lines, offset, inside = _found(assume, indices, name, access, along, 1 if together else width)
     address, count = f"{indices.params.pointer(name, access)} + ({offset})", width if together else 1
     fill = f"Vec<{access.dtype}, {count}>{{}}"
-    if access.fill or math.copysign(1, access.fill) < 0:
+    if not access.fills_with_zero_bits:
         fill = f"repeat<{count}>(single({typed_literal(access.fill, access.dtype)}))"
     if not access.dtype.is_packed and assume(access.aligned(along, count)):
         found = f"load_if({inside}, {address}, {fill})"

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from kgen.symbolic import Int, var
 from kgen.tables.dtypes import DType
-from kgen.tables.functions import Function, Reduction
+from kgen.tables.functions import JOIN, Function, Reduction
 
 Dims = tuple[str, ...]
 
@@ -262,6 +262,10 @@ def rewrite(
             args = tuple(rebuilt[arg] for arg in node.args)
             rebuilt[node] = rule(node if args == node.args else replace(node, args=args))
     return tuple(rebuilt[root] for root in roots)
+
+
+def is_join(node: Node) -> bool:
+    return isinstance(node, Apply) and node.function is JOIN
 
 
 def uncast(node: Node) -> Node:

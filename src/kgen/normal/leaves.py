@@ -1,13 +1,12 @@
 """Gives each leaf of a region's graph its access: loads, positions, and picks, which become loads."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.errors import Unsupported
 from kgen.model.build import cast, constant, inside
-from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, rewrite, uncast, walk
+from kgen.model.graph import Apply, Cast, Const, Extent, Index, Load, Node, Pick, is_join, rewrite, uncast, walk
 from kgen.model.program import Program
 from kgen.normal.loops import NO_BUFFER, Access, Affine, Dimensions, Lookup, dense_access
 from kgen.normal.precision import holders, narrowed_integers
@@ -52,7 +51,6 @@ class _Finder:
         self._leaders = {dim: size.name for dim, size in program.derived.items() if size.op == "var"}
         self._picks = dict(given)
         self._inside_tests: dict[Node, set[Node]] = {}  # that say, all together, that a pick finds its element
-        self._joins: dict[Node, Node] = {}  # each with its first piece
         self.conditions = list(dimensions.conditions)
 
     def _assume(self, conditions: Sequence[Int]) -> bool:
@@ -132,7 +130,7 @@ class _Finder:
 
     def joined(self, node: Node) -> Node:
         """The pieces of a concat are zeros outside themselves, so their bits can be merged with no test."""
-        if isinstance(node, Cast) and (join := uncast(node.args[0])) in self._joins and join.dtype == node.dtype:
+        if isinstance(node, Cast) and is_join(join := uncast(node.args[0])) and join.dtype == node.dtype:
             return join
         if not isinstance(node, Apply) or node.function.name != "where":
             return node
@@ -141,21 +139,19 @@ class _Finder:
         if not (are_pieces and isinstance(test, Apply) and test.function.name == "<"):
             return node
         at, end = map(self._affine, test.args)
-        if not (at and end):
+        ending, starting = self._only_look_up(piece), self._only_look_up(rest.args[0] if is_join(rest) else rest)
+        if not (at and end and ending and ending.affine and starting and starting.affine):
             return node
-        past = at + end * lift(-1)
-        ends = (x.affine + Affine({}, x.limit * -1) for x in self._zero_outside(piece) if x.affine)
-        starts = (x.affine for x in self._zero_outside(self._joins.get(rest, rest)) if x.affine)
-        if not all(any(self._are_equal(x, past) for x in some) for some in (ends, starts)):
+        # The test fails just where the one piece has ended, and the next begins there.
+        past, past_piece = at + end * lift(-1), ending.affine + Affine({}, ending.limit * -1)
+        if not (self._are_equal(past_piece, past) and self._are_equal(starting.affine, past)):
             return node
-        self._joins[join := Apply(piece.dtype, node.dims, (piece, rest), JOIN)] = piece
-        return cast(join, node.dtype)
+        return cast(Apply(piece.dtype, node.dims, (piece, rest), JOIN), node.dtype)
 
-    def _zero_outside(self, leaf: Node) -> tuple[Lookup, ...]:
-        """Its look-up, if it has just one."""
+    def _only_look_up(self, leaf: Node) -> Lookup | None:
+        """Of a pick that has just one, outside which it is all zero bits."""
         access = self._picks.get(leaf)
-        is_zero = access and not access.fill and math.copysign(1, access.fill) > 0
-        return access.lookups if access and is_zero and len(access.lookups) == 1 else ()
+        return access.lookups[0] if access and access.fills_with_zero_bits and len(access.lookups) == 1 else None
 
     def _are_equal(self, x: Affine, y: Affine) -> bool:
         return dict(x.coefficients) == dict(y.coefficients) and self._assume([x.constant.equals(y.constant)])

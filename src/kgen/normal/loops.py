@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -136,6 +137,15 @@ class Access:
     def is_affine(self) -> bool:
         """Whether it reads or writes memory at `offset`."""
         return not self.counts and not self.lookups
+
+    @property
+    def fills_with_zero_bits(self) -> bool:
+        """Which -0.0 is not."""
+        return not self.fill and math.copysign(1, self.fill) > 0
+
+    def touched(self, values: Values) -> int:
+        """The most elements that its loops can reach."""
+        return min(extent_of(tuple(self.offset.coefficients))(values), self.span(values))
 
     @property
     def nested(self) -> list[Access]:

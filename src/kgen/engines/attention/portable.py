@@ -142,24 +142,17 @@ def _terms(blocking: _Blocking, parts: int) -> dict[str, float]:
     # An SM's time for a step: the products, the bytes through shared memory, and the other instructions.
     (down, across), loaded = blocking.grid, keys * (depth + width * (not blocking.shares))
     staged = 2 * (loaded + keys * (depth + width) * down + rows * (depth + keys) * across) + 12 * rows * keys
+    # q is worked out once for a tile, unless its channels come in chunks.
+    queries = min(rows, facts.m) * depth / (1 if blocking.chunked else steps)
     issued = (
         rows * keys * (10 + facts.logit_work)
         + loaded * (1 if blocking.copies else 5 + facts.operand_work)
+        + queries * facts.query_work
         + 100 * blocking.threads
     )
     work_us = blocking.multiply_us(blocking.score, depth) + blocking.multiply_us(blocking.mix, width)
     work_us += (0.1 * staged + 2.2 * issued) / 128 / cost.CYCLES_PER_US
     waits_us = depth // blocking.head[0] * (1 if blocking.copies else 2) * LATENCY_US
-    # q is worked out once for a tile, unless its channels come in chunks.
-    work_us += (
-        2.2
-        * facts.query_work
-        * min(rows, facts.m)
-        * depth
-        / (1 if blocking.chunked else steps)
-        / 128
-        / cost.CYCLES_PER_US
-    )
     return {**facts.fixed_terms(parts), **blocking.bounds(blocking.tiles * parts, steps, work_us, waits_us, loaded)}
 
 

@@ -71,7 +71,7 @@ class _Blocking:
     @property
     def factor_loads(self) -> float:
         """For each load of weights."""
-        return self.widening.factor_loads(_chunk(self.widening) // 4) / len(self.widening.halves)
+        return self.widening.factor_loads(_codes(self.widening)) / len(self.widening.halves)
 
     @property
     def registers(self) -> int:
@@ -97,16 +97,21 @@ class _Blocking:
         return "its tile does not fit in shared memory" if self.shared_bytes > target.shared_bytes else None
 
 
+def _codes(widening: Widening) -> int:
+    """The k of one load."""
+    return 128 // widening.feed.bits
+
+
 def _chunk(widening: Widening) -> int:
     """The k that the four threads of a row take in one load each."""
-    return 4 * 128 // widening.feed.bits
+    return 4 * _codes(widening)
 
 
 def _widening(form: Contraction, request: Request) -> Widening | None:
     """Of b. A pair's halves are read apart, each from its own rows."""
     apart = replace(form, n=form.n[:-1]) if form.epilogue.interleaved else form
     found = widening_of(apart.transposed(), form.b.dtype, request)
-    is_whole = found and request.holds([extent_of(form.k).multiple_of(_chunk(found) // 4)])
+    is_whole = found and request.holds([extent_of(form.k).multiple_of(_codes(found))])
     return found if found and is_whole and found.feed.along != "rows" else None
 
 
@@ -149,7 +154,7 @@ def _terms(blocking: _Blocking, split: Split, resident: int) -> dict[str, float]
     target, tiles = facts.target, facts.tiles(block_m, block_n)
     steps, blocks = ceil_div(facts.k, block_k * split.total), tiles * split.total
     per_sm, waves = (ceil_div(blocks, cost.usable_sms(target, split.cluster) * each) for each in (1, resident))
-    loads, codes = blocking.rows * blocking.depth, _chunk(widening) // 4
+    loads, codes = blocking.rows * blocking.depth, _codes(widening)
     each_load = widening.instructions(4 * codes) / 4 / len(widening.halves) + codes / 8 * ceil_div(block_m, 8)
     step = loads * each_load + 12 * blocking.pieces + 20
     lines = loads * (8 + 8 * blocking.factor_loads + 8 * (widening.feed.along == "words")) + 8 * blocking.pieces
@@ -190,7 +195,7 @@ def _lower(blocking: _Blocking, split: Split, draft: Draft) -> None:
     begin(draft, form, NAME, blocking.tile, split.total + 1)
     sums = destination(draft, form, split.parts)
     params = draft.params([*form.accesses, *sums.accesses])
-    k, codes, feed = extent_of(form.k), _chunk(widening) // 4, widening.feed
+    k, codes, feed = extent_of(form.k), _codes(widening), widening.feed
     draft.require([k.multiple_of(codes)])
     run, grid = min(widening.run, codes), grid_of(params, form, block_m, block_n, split.parts)
     ending = finisher(draft, params, sums, min(store_width(form, facts, split.parts), 4))

@@ -8,13 +8,12 @@ from kgen.emit.vectors import widest_run
 from kgen.engines.contraction.spread import Spread, picked_bytes, spread_of
 from kgen.engines.draft import INDEX_LIMIT, Draft
 from kgen.engines.schedule import Request
-from kgen.model.graph import Apply, Node, walk
+from kgen.model.graph import Apply, Node, is_join, walk
 from kgen.normal.contraction import Contraction, Operand
 from kgen.normal.folds import Fold
 from kgen.normal.loops import Access, Group, Loop, dims_of, extent_of, format_extents, innermost
 from kgen.plan import Tiling
 from kgen.symbolic import ONE, Int, Values, ceil_div
-from kgen.tables.functions import JOIN
 from kgen.tables.targets import Target
 
 _WIDEST_PAIRS = 8
@@ -139,11 +138,11 @@ def layout_of(operand: Operand, rows: Group, k: Group, request: Request) -> Layo
     if main is None:
         return Layout(k_major, along, width, 0, total_bytes)
     nodes = walk([operand.value])
+    joins = sum(map(is_join, nodes))
     splits = len(rows[1:]) + len(k[1:]) if main.guards or len(k) > 1 else 0
-    steps = [node for node in nodes if not (isinstance(node, Apply) and node.function is JOIN)]
-    address_ops = 6 * splits + 8 * len(main.guards) + _PIECE_OPS * (len(nodes) - len(steps))
+    address_ops = 6 * splits + 8 * len(main.guards) + _PIECE_OPS * joins
     pitch_bytes = main.stride(innermost(rows if k_major else k))(request.values) * main.dtype.bits // 8
-    value_ops = sum(map(_ops, steps)) if len(operand.loads) > 1 else 0
+    value_ops = sum(_ops(node) for node in nodes if not is_join(node)) if len(operand.loads) > 1 else 0
     value_ops += _FOUR_BIT_FLOAT_OPS * (main.dtype.is_float and main.dtype.is_packed)
     return Layout(k_major, along, width, main.dtype.bits / 8, total_bytes, address_ops, pitch_bytes, value_ops)
 
@@ -154,8 +153,7 @@ def _bytes(accesses: Iterable[Access], values: Values) -> float:
 
 def _touched_bytes(accesses: Iterable[Access], values: Values) -> float:
     """Of a table that is looked up in, such as an embedding, most may never be read."""
-    reads = ((x, extent_of(tuple(x.offset.coefficients))(values) if x.lookups else math.inf) for x in accesses)
-    return sum(min(count, x.span(values)) * x.dtype.bits / 8 for x, count in reads)
+    return sum((x.touched(values) if x.lookups else x.span(values)) * x.dtype.bits / 8 for x in accesses)
 
 
 def _folding_ops(form: Contraction) -> int:

@@ -23,7 +23,6 @@ from kgen.engines.pipeline.sinks import Store
 from kgen.engines.schedule import YES_NO, Candidate, Engine, KnobKind, Knobs, Rejection, Request
 from kgen.normal.contraction import Contraction
 from kgen.normal.convolution import Convolution
-from kgen.normal.loops import Access
 from kgen.symbolic import ceil_div, round_up
 from kgen.tables.targets import MAX_CLUSTER, Target
 
@@ -217,14 +216,10 @@ def _copies_weights(form: Contraction, request: Request) -> bool:
     (few, _), (many, weights) = sorted(((m, form.a), (n, form.b)), key=lambda x: x[0])
     if isinstance(form, Convolution) or weights.dtype.bits > 16 or not few <= _MOST_ROWS_WITH_NO_COPY < many:
         return False
-
-    def elements(*accesses: Access) -> int:
-        loops = {loop for x in accesses for loop in x.offset.coefficients}
-        return math.prod(loop.extent(request.values) for loop in loops)
-
+    loops = {loop for x in weights.loads.values() for loop in x.offset.coefficients}
+    written_bits = math.prod(loop.extent(request.values) for loop in loops) * weights.dtype.bits
     read = [x for load in weights.loads.values() for x in load.nested if not x.counts]
-    bits = [min(elements(x), x.span(request.values)) * x.dtype.bits for x in read]
-    return bool(bits) and sum(bits) < elements(*weights.loads.values()) * weights.dtype.bits
+    return bool(read) and sum(x.touched(request.values) * x.dtype.bits for x in read) < written_bits
 
 
 def _answers(way: Way, request: Request, swap: str) -> Iterator[Candidate | Rejection]:
