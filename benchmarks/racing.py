@@ -7,6 +7,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from torch._inductor.runtime.benchmarking import benchmarker
 
 ROUNDS, REPLAYS = 9, 10
 
@@ -43,8 +44,14 @@ def error(found, expected):
 
 
 def _race(prepare, job, compiled, alone):
+    def measure_alone(*args, **keywords):
+        """Another job's kernels would mislead Inductor's tuning."""
+        with alone:
+            return type(benchmarker).benchmark_gpu(benchmarker, *args, **keywords)
+
+    benchmarker.benchmark_gpu = measure_alone
     try:
-        graphs, facts, _operands = prepare(*job)  # a graph does not keep its tensors alive
+        graphs, facts, _operands = prepare(alone, *job)  # a graph does not keep its tensors alive
     except Exception:  # the others must not wait for it, nor be lost
         return {"failed": traceback.format_exc()}
     finally:
@@ -58,7 +65,10 @@ def _race(prepare, job, compiled, alone):
 
 
 def race_all(prepare, jobs, at_once):
-    """Each job's row. `prepare(*job)` gives a graph for each side, more columns, and what the graphs use."""
+    """Each job's row. `prepare(lock, *job)` gives a graph for each side, more columns, and what the graphs use.
+
+    No other job measures anything while the lock is held.
+    """
     context = multiprocessing.get_context("spawn")
     for wave in (jobs[first : first + at_once] for first in range(0, len(jobs), at_once)):
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:

@@ -85,19 +85,22 @@ def positions(name, rows, choices):
     return {"loss": [drawn], "grouped": [drawn.bincount(minlength=choices).cumsum(0).int()]}.get(name, [])
 
 
-def prepare(name):
+def prepare(alone, name):
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     function, shapes = LAYERS[name]
     scales = [1, *(shape[-1] ** -0.5 if shape[1:] else 1 for shape in shapes[1:])]
     values = [(torch.randn(shape, device="cuda") * x).bfloat16() for shape, x in zip(shapes, scales, strict=True)]
     others = positions(name, shapes[0][0], shapes[1][0])
-    given = torch.randn_like(function(*values, *others))
 
     def step(layer):
         leaves = [x.detach().requires_grad_() for x in values]
         return torch.autograd.grad(layer(*leaves, *others), leaves, given)
 
+    with alone:  # cuDNN times its plans at the first call
+        given = torch.randn_like(function(*values, *others))
+        step(function)
+        torch.cuda.synchronize()
     layers = {"eager": function, "compiled": torch.compile(function, dynamic=False), "kgen": KERNELS[name]}
     sides = {side: captured(lambda layer=layer: step(layer)) for side, layer in layers.items()}
     worst = max(map(error, sides["kgen"][1], sides["eager"][1]))

@@ -181,7 +181,7 @@ def trained(model, compiled, inputs):
     return torch.autograd.grad(result(compiled, inputs), list(model.parameters()))[0]
 
 
-def prepare(sides, name, batch):
+def prepare(sides, alone, name, batch):
     begin()
     with torch.device("cuda"):
         model, inputs = model_and_inputs(name, batch)
@@ -191,6 +191,9 @@ def prepare(sides, name, batch):
     expected = step(model.float(), model, with_floats(inputs, torch.float32))
     model.bfloat16()  # which gives back the same bits
     torch.backends.cudnn.benchmark = True
+    with alone:  # cuDNN times its plans at the first call
+        step(model, model, inputs)
+        torch.cuda.synchronize()
     found = {side: captured(functools.partial(step, model, SIDES[side](model), inputs)) for side in sides}
     facts = {f"{side}_error": error(found[side][1], expected) for side in ("eager", "kgen")}
     facts |= {f"{side}_compile_s": found[side][2] for side in sides if side != "eager"}
