@@ -203,6 +203,21 @@ def test_a_concat_that_several_products_read_is_stored_once(monkeypatch):
     assert [len(step.outputs) for step in calls[0][1]] == [1, 2]
 
 
+def test_the_read_outs_of_a_recurrence_share_one_launch(monkeypatch):
+    def recurrence(state, decays, probes):
+        found = []
+        for decay, probe in zip(decays, probes, strict=True):
+            state = state * decay + 1
+            found.append(state @ probe[:, :, None])
+        return found
+
+    calls = spy(monkeypatch, building, "validate")
+    inputs = torch.randn(2, 40, 16), list(torch.rand(4, 2, 40, 16)), list(torch.randn(4, 2, 16))
+    for pair in zip(compiled(recurrence, validate=True)(*inputs), recurrence(*inputs), strict=True):
+        assert_near(*pair)
+    assert [len(choice.plan.launches) for _, _, choice, *_ in calls] == [1]
+
+
 def by_the_reference(steps):
     from test_aten import evaluated
 

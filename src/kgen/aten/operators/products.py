@@ -13,6 +13,7 @@ from kgen.symbolic import lift, var
 
 ROWS = Rows()
 Ints = Sequence[int]
+_SHORT_SUM = 32  # beside a vector, it gains nothing from tensor cores, and as a reduction it can share a launch
 
 
 def contracted(a: Node, b: Node, over: Dims) -> Node:
@@ -23,7 +24,10 @@ def contracted(a: Node, b: Node, over: Dims) -> Node:
 def _matmul(names: Names, a: Value, b: Value) -> Any:
     *batch, rows, summed = a.axes
     columns = names.apart(b.axes[-1], a.dims)
-    return Value(contracted(a.node, names.under(b, (*batch, summed, columns)), summed), (*batch, rows, columns))
+    right, axes = names.under(b, (*batch, summed, columns)), (*batch, rows, columns)
+    if summed and not (rows and columns) and names.size(summed) <= _SHORT_SUM:
+        return Value(build.reduce("sum", spread(apply("*", a.node, right), summed), summed), axes)
+    return Value(contracted(a.node, right, summed), axes)
 
 
 @ROWS.of("addmm.default baddbmm.default")
