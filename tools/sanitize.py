@@ -52,7 +52,8 @@ def run_samples() -> None:
 def main() -> bool:
     if unused := unused_templates():
         print(f"no kernel of {SAMPLES.name} uses {', '.join(sorted(unused))}", flush=True)
-    common = ["--error-exitcode", "1", "--kernel-name", "kns=kgen_", sys.executable, __file__, _INSIDE]
+    patient = ["--launch-timeout", "0"]  # on a busy machine, Python is slow to reach its first CUDA call
+    common = [*patient, "--error-exitcode", "1", "--kernel-name", "kns=kgen_", sys.executable, __file__, _INSIDE]
     runs = [subprocess.Popen(["compute-sanitizer", "--tool", tool, *own, *common]) for tool, own in TOOLS.items()]
     return any([*(run.wait() for run in runs), unused])
 
