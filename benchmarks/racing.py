@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
 ROUNDS, REPLAYS = 9, 10
 
@@ -50,6 +51,8 @@ def _race(prepare, job, compiled, alone):
             return type(benchmarker).benchmark_gpu(benchmarker, *args, **keywords)
 
     benchmarker.benchmark_gpu = measure_alone
+    # Inductor's workers do so. With another ptxas than theirs, this process compiles each candidate again, in turn.
+    _set_triton_ptxas_path()
     try:
         graphs, facts, _operands = prepare(alone, *job)  # a graph does not keep its tensors alive
     except Exception:  # the others must not wait for it, nor be lost
