@@ -7,10 +7,12 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.benchmarking import InductorBenchmarker
 from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
 ROUNDS, REPLAYS = 9, 10
+# The GPU idles so long while the host queues the calls that Inductor is about to time: first a few, and then many.
+FEW_CALLS, SHORT_START_CYCLES, LONG_START_CYCLES = 5, 1_000_000, 8_000_000
 
 
 def captured(step):
@@ -44,16 +46,27 @@ def error(found, expected):
     return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
-def _race(prepare, job, compiled, alone):
-    def measure_alone(*args, **keywords):
-        """Another job's kernels would mislead Inductor's tuning."""
-        with alone:
-            return type(benchmarker).benchmark_gpu(benchmarker, *args, **keywords)
+def _help_inductor_tune(alone):
+    """It would else time its candidates with other jobs' kernels, and with the host's delay in launching each."""
+    measure, events = InductorBenchmarker.benchmark_gpu, InductorBenchmarker.get_event_pairs
 
-    benchmarker.benchmark_gpu = measure_alone
+    def measure_alone(*args, **keywords):
+        with alone:
+            return measure(*args, **keywords)
+
+    def events_with_head_start(self, count, *args, **keywords):
+        pairs = events(self, count, *args, **keywords)
+        torch.cuda._sleep(LONG_START_CYCLES if count > FEW_CALLS else SHORT_START_CYCLES)
+        return pairs
+
+    InductorBenchmarker.benchmark_gpu, InductorBenchmarker.get_event_pairs = measure_alone, events_with_head_start
     # Inductor's workers do so. With another ptxas than theirs, this process compiles each candidate again, in turn.
     _set_triton_ptxas_path()
+
+
+def _race(prepare, job, compiled, alone):
     try:
+        _help_inductor_tune(alone)
         graphs, facts, _operands = prepare(alone, *job)  # a graph does not keep its tensors alive
     except Exception:  # the others must not wait for it, nor be lost
         return {"failed": traceback.format_exc()}
