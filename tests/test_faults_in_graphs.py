@@ -176,6 +176,16 @@ def test_a_bound_that_zeros_would_pass_is_an_error(monkeypatch):
         judge(problem, choice)
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("s32", "logistic(x)"), ("s8", "tanh(x)"), ("f32", "erf(8 * x)")])
+def test_a_position_among_values_at_their_limit_is_still_checked(dtype, value):
+    text = f"kernel k {{ x: {dtype}[m, n]; out y: s32[m] = argmax({value} over n); size m=32, n=128 }}"
+    ((problem, choice),) = choices(text, "sm_80")
+    judge(problem, choice)
+    ((_, opposite),) = choices(text.replace("argmax", "argmin"), "sm_80")
+    with pytest.raises(Failure, match="the reference is"):
+        judge(problem, opposite)
+
+
 @pytest.mark.parametrize(
     "result", ["sum(x - mean(x over n) over n)", "relu(-1 - sum(x * x over n))", "trunc(tanh(50 + sum(x over n)))"]
 )

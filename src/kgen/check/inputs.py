@@ -23,9 +23,10 @@ _POSITIVE_ARGUMENT = {"sqrt": 0, "rsqrt": 0, "log": 0, "log2": 0, "log1p": 0, "p
 _PROBE_ELEMENTS = 4096
 _LONG_SUM = 2048  # of more whole terms than this, a 16-bit output may round one away
 _MANY_OUTPUTS = 4096  # among so many sums, some are small by chance
+_SMALL_SCALE = 1 / 64  # at which even integers leave an activation short of its limits
 
 # "repeats" and "wild" are normal numbers, with awkward positions. "wild" also has NaN wherever it must not matter.
-DataKind = Literal["normal", "whole", "cancelling", "bits", "repeats", "wild"]
+DataKind = Literal["normal", "small", "whole", "cancelling", "bits", "repeats", "wild"]
 _TEMPERS: dict[DataKind, Temper] = {"whole": "repeats", "repeats": "repeats", "wild": "wild"}
 
 
@@ -69,6 +70,7 @@ def make_inputs(
         return _cancelling(xp, _hiding_sums(program, sizes)[0], sizes, whole)
     positive, fixed = _must_be_positive(program), _integers(program, sizes, scalars, kind, contents or {})
     numbers = Distribution(kind if kind == "whole" or kind == "bits" else "normal")
+    usual_scale = _SMALL_SCALE if kind == "small" else 1.0
 
     def draw(scales: Mapping[str, float]) -> dict[str, Array]:
         return {
@@ -78,7 +80,7 @@ def make_inputs(
                 xp,
                 tuple(sizes[dim] for dim in program.tensors[name].dims),
                 program.tensors[name].dtype,
-                replace(numbers, scale=scales.get(name, 1.0), positive=name in positive),
+                replace(numbers, scale=scales.get(name, usual_scale), positive=name in positive),
                 seed=str(index),
             )
             for index, name in enumerate(sorted(program.loaded))

@@ -68,6 +68,9 @@ def validate(
                 own = data_kinds(part.region.program, sizes, scalars)
                 with naming(choice, part):
                     worst = max(worst, run(part.region.program, part.alone, own[1:] or own))
+        if any(sight.is_blind for sight in sights.values()):
+            # A function at its limit gives ties, which leave every position that is chosen among them in doubt.
+            worst = max(worst, run(program, choice, ["small"]))
     if blind := [name for name, sight in sights.items() if sight.is_blind]:
         raise Failure(f"{blind[0]} cannot be validated: its bound is so wide that zeros would pass")
     return worst
