@@ -20,13 +20,18 @@ def contracted(a: Node, b: Node, over: Dims) -> Node:
     return build.matmul(spread(a, over), spread(b, over), over) if over else apply("*", a, b)
 
 
+def _added_up(x: Node, over: Dims) -> Node:
+    """The gradients' `total` would multiply by the size of a dimension that `x` lacks, and sizes are not renamed."""
+    return build.reduce("sum", spread(x, over), over) if over else x
+
+
 @ROWS.of("mm.default bmm.default")
 def _matmul(names: Names, a: Value, b: Value) -> Any:
     *batch, rows, summed = a.axes
     columns = names.apart(b.axes[-1], a.dims)
     right, axes = names.under(b, (*batch, summed, columns)), (*batch, rows, columns)
-    if summed and not (rows and columns) and names.size(summed) <= _SHORT_SUM:
-        return Value(build.reduce("sum", spread(apply("*", a.node, right), summed), summed), axes)
+    if not (rows and columns) and names.size(summed) <= _SHORT_SUM:
+        return Value(_added_up(apply("*", a.node, right), summed), axes)
     return Value(contracted(a.node, right, summed), axes)
 
 
@@ -117,8 +122,7 @@ def _convolution_gradients(
     transposed: bool, output_padding: Ints, groups: int, output_mask: Sequence[bool],
 ) -> list[Value]:  # fmt: skip
     of_image = _convolve(names, dy, weight, names.shape(x), groups, not transposed, stride, padding, dilation)
-    others = dy.axes[0] + joined(dy.axes[2:])
-    of_bias = Value(build.reduce("sum", spread(dy.node, others), others) if others else dy.node, dy.axes[1:2])
+    of_bias = Value(_added_up(dy.node, dy.axes[0] + joined(dy.axes[2:])), dy.axes[1:2])
     x, dy = (dy, x) if transposed else (x, dy)
     node, batch, group, kept, convolved = _grouped(names, dy, groups)
     _, channels, *extents = names.shape(weight)
